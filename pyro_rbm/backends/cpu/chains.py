@@ -1,0 +1,5 @@
+from ..reference import ReferenceChains
+
+
+class NumbaChains(ReferenceChains):
+    name = "numba"

@@ -1,0 +1,160 @@
+"""The columns of a table, and how they map to units."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from ..layers import BernoulliLayer, CategoricalLayer, GaussianLayer, Layer, as_layer
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_CATEGORIES = 256
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column, which is one unit."""
+
+    name: Any
+    kind: Literal["real", "binary", "categorical"]
+    labels: tuple[Any, ...] = ()  # the value behind each level
+    dtype: str = "float64"
+    ordered: bool = False
+
+    @staticmethod
+    def of(series: "pd.Series", max_categories: int) -> "Column":
+        import pandas as pd
+
+        name, values = series.name, _cells(series).dropna().infer_objects()
+        if values.empty:
+            raise ValueError(f"Column {name!r} has no values. Drop it.")
+        declared = isinstance(series.dtype, pd.CategoricalDtype)
+        if values.dtype.kind in "iuf" and not declared:
+            if values.isin([0, 1]).all():
+                return Column(name, "binary", (0, 1), str(series.dtype))
+            return Column(name, "real", dtype=str(series.dtype) if series.dtype.kind == "f" else "float64")
+        if values.dtype.kind == "b" and not declared:
+            return Column(name, "binary", (False, True), str(series.dtype))
+        labels = series.cat.categories.tolist() if declared else sorted(values.unique().tolist(), key=str)
+        if not all(isinstance(label, str | int | float) for label in labels):
+            raise ValueError(
+                f"Column {name!r} holds {type(labels[0]).__name__} values. Turn it into numbers or text, or drop it."
+            )
+        if not declared:
+            _refuse_ambiguous_text(name, values, labels)
+        if len(labels) > max_categories:
+            raise ValueError(
+                f"Column {name!r} has {len(labels):,} distinct values, like an identifier. Drop it, make it the "
+                f"index, group its rare values, or raise max_categories (now {max_categories})."
+            )
+        kind: Any = "binary" if len(labels) == 2 else "categorical"
+        return Column(name, kind, tuple(labels), str(series.dtype), declared and bool(series.cat.ordered))
+
+    def encode(self, series: "pd.Series") -> np.ndarray:
+        import pandas as pd
+
+        cells = _cells(series)
+        if self.kind == "real":
+            codes = pd.to_numeric(cells, errors="coerce")
+        else:
+            codes = cells.astype(object).map({label: i for i, label in enumerate(self.labels)})
+        unknown = cells[codes.isna().to_numpy() & cells.notna().to_numpy()]
+        if len(unknown):
+            known = f"one of {list(self.labels[:12])}" if self.labels else "a number"
+            raise ValueError(
+                f"Column {self.name!r} has the value {unknown.tolist()[0]!r}, which the model has not seen: it "
+                f"must be {known}. Correct it, leave the cell empty, or build the model from data that has it."
+            )
+        return codes.to_numpy(dtype=np.float64, na_value=np.nan)
+
+    def decode(self, values: np.ndarray) -> Any:
+        import pandas as pd
+
+        if self.kind == "real":
+            return pd.Series(values).astype(self.dtype)
+        cells = pd.Categorical.from_codes(values.round().astype(int), list(self.labels), self.ordered)
+        return pd.Series(cells).astype(self.dtype)
+
+
+def _cells(series: "pd.Series") -> "pd.Series":
+    """The column with the spaces around its text removed, and blank text as missing."""
+    if series.dtype.kind != "O" or series.dtype == "category":
+        return series
+    return series.astype(object).map(lambda cell: (cell.strip() or None) if isinstance(cell, str) else cell)
+
+
+def _refuse_ambiguous_text(name: Any, values: "pd.Series", labels: list[Any]) -> None:
+    import pandas as pd
+
+    numeric = pd.to_numeric(pd.Series(labels).astype(str).str.replace(",", "."), errors="coerce").notna()
+    if numeric.sum() > max(10, len(labels) / 2):
+        odd = values[pd.to_numeric(values, errors="coerce").isna()].tolist() or labels
+        raise ValueError(
+            f"Column {name!r} is text that looks like numbers, such as {odd[0]!r}. Read it as numbers (see "
+            "na_values and decimal in pandas.read_csv), or declare it with .astype('category')."
+        )
+    spellings: dict[str, Any] = {}
+    for label in labels:
+        first = spellings.setdefault(str(label).casefold(), label)
+        if first != label:
+            raise ValueError(
+                f"Column {name!r} has both {first!r} and {label!r}. Spell them one way (.str.lower()), or "
+                "declare them distinct with .astype('category')."
+            )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Numbers are Gaussian units, two-valued columns Bernoulli units and other text categorical units."""
+
+    columns: tuple[Column, ...]
+
+    @staticmethod
+    def of(frame: "pd.DataFrame", max_categories: int = MAX_CATEGORIES) -> "Schema":
+        if frame.empty:
+            raise ValueError(f"data is empty (shape {frame.shape}). Pass at least one row and one column.")
+        _refuse_repeats(frame)
+        return Schema(tuple(Column.of(series, max_categories) for _, series in frame.items()))
+
+    @property
+    def names(self) -> list[Any]:
+        return [column.name for column in self.columns]
+
+    def layer(self) -> Layer:
+        parts: list[Layer] = []
+        for kind, run in groupby(self.columns, lambda column: column.kind):
+            counts = [len(column.labels) for column in run]
+            if kind == "categorical":
+                parts.append(CategoricalLayer(len(counts), counts))
+            else:
+                parts.append((GaussianLayer if kind == "real" else BernoulliLayer)(len(counts)))
+        return as_layer(parts)
+
+    def encode(self, frame: "pd.DataFrame") -> np.ndarray:
+        """A (rows, units) matrix with NaN for empty cells. Columns match by name; others are ignored."""
+        _refuse_repeats(frame)
+        absent = [name for name in self.names if name not in frame.columns]
+        if absent:
+            raise ValueError(
+                f"data lacks the model's columns {absent}; it has {frame.columns.tolist()}. Rename them, "
+                "or add them as empty columns to treat them as missing."
+            )
+        return np.stack([column.encode(frame[column.name]) for column in self.columns], axis=1)
+
+    def decode(self, values: Tensor) -> "pd.DataFrame":
+        import pandas as pd
+
+        matrix = values.detach().cpu().numpy()
+        return pd.DataFrame(
+            {column.name: column.decode(matrix[:, i]) for i, column in enumerate(self.columns)}
+        )
+
+
+def _refuse_repeats(frame: "pd.DataFrame") -> None:
+    if frame.columns.has_duplicates:
+        repeated = frame.columns[frame.columns.duplicated()].tolist()
+        raise ValueError(f"Columns match by name, but {repeated} appear more than once. Rename them.")

@@ -1,0 +1,1 @@
+"""The ArviZ bridge and the mixing report."""

@@ -1,0 +1,1 @@
+"""MCMC kernels, the many-chain driver and the SVI loss."""

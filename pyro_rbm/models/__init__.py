@@ -1,0 +1,1 @@
+"""The ready-made Pyro modules and their files."""

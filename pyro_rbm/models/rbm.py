@@ -1,0 +1,208 @@
+"""The ready-made RBM."""
+
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
+from ..data.rows import Rows
+from ..data.tables import MAX_CATEGORIES, Schema
+from ..distribution import RBMDistribution, check_temperature
+from ..layers import BernoulliLayer, GaussianLayer, Layer, LayerLike, as_layer
+from ..machine import Machine
+from ..memory import require_memory
+from .module import Module
+
+_INITIAL_WEIGHT = 0.01
+
+
+class RBM(Module):
+    r"""A restricted Boltzmann machine that owns its parameters. Calling it runs the Pyro model $p(v) p(h \mid v)$.
+
+    >>> rbm = RBM(6, 4)
+    >>> v, h = rbm()
+    >>> v.shape, h.shape
+    (torch.Size([6]), torch.Size([4]))
+
+    Args:
+        visible: A `Layer`, a list of layers side by side, or a number of Bernoulli units.
+        hidden: Likewise.
+        temperature: $T$ in $p \propto \exp(-E / T)$.
+        name: A prefix for the sites and parameters, as in `"prior.v"`.
+
+    Attributes:
+        weight: Shape `(visible, hidden)`.
+        visible_bias: $b$. A Gaussian layer also has `visible_log_scale`.
+        hidden_bias: $c$.
+        schema: The columns of the table that `for_data` built the model for, or None.
+    """
+
+    weight: Tensor
+    visible_bias: Tensor
+    hidden_bias: Tensor
+
+    def __init__(
+        self, visible: LayerLike, hidden: LayerLike, temperature: float = 1.0, name: str | None = None
+    ) -> None:
+        super().__init__(name)
+        self._visible, self._hidden = as_layer(visible), as_layer(hidden)
+        self.temperature = check_temperature(temperature)
+        self.schema: Schema | None = None
+        shape, like = (self._visible.width, self._hidden.width), self._visible.bias
+        size = 2 * shape[0] * shape[1] * like.element_size()
+        require_memory(size, like.device, f"A {shape[0]:,} × {shape[1]:,} weight", "Use smaller layers.")
+        spread = min(
+            _INITIAL_WEIGHT, 0.25 / max(shape) ** 0.5
+        )  # which keeps a Gaussian-Gaussian model proper
+        self.hold("weight", like.new_empty(shape).normal_(0, spread))
+        self.own("visible", self._visible)
+        self.own("hidden", self._hidden.map(lambda tensor: tensor.to(like)))
+
+    @classmethod
+    def from_weights(cls, weight: Any, visible_bias: Any, hidden_bias: Any, **options: Any) -> "RBM":
+        """A binary RBM with copies of these parameters, in the weight's dtype if that is float64.
+
+        >>> RBM.from_weights([[1.0], [2.0]], [0.0, 0.0], [-1.0]).energy([1, 1], [1]).item()
+        -2.0
+        """
+        double = str(getattr(weight, "dtype", "")).endswith("float64")
+        device = weight.device if isinstance(weight, Tensor) else None
+        like = torch.empty(0, dtype=torch.float64 if double else None, device=device)
+        weight = as_tensor(weight, like, "weight")
+        biases = as_tensor(visible_bias, like, "visible_bias"), as_tensor(hidden_bias, like, "hidden_bias")
+        visible, hidden = (BernoulliLayer(bias.numel()).replace(bias=bias.flatten()) for bias in biases)
+        if weight.ndim != 2:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}. Pass a (visible, hidden) matrix.")
+        return cls.from_machine(Machine(visible, hidden, weight), **options)
+
+    @classmethod
+    def from_machine(cls, machine: Machine, **options: Any) -> "RBM":
+        """An RBM with copies of a machine's parameters."""
+        machine.check_shapes()
+        machine.check_values()
+        with torch.random.fork_rng(devices=[]):
+            rbm = cls(machine.visible, machine.hidden, **options)
+        rbm.weight.data.copy_(machine.weight)
+        return rbm
+
+    @classmethod
+    def for_data(
+        cls, data: Any, hidden: LayerLike, max_categories: int = MAX_CATEGORIES, **options: Any
+    ) -> "RBM":
+        """An untrained RBM whose visible layer suits the data.
+
+        In a DataFrame, a column of numbers becomes a Gaussian unit, a boolean, 0/1 or two-valued text column
+        a Bernoulli unit, and other text a categorical unit. The model then takes and returns DataFrames.
+        An array gets Bernoulli units if it lies in [0, 1], and Gaussian units otherwise.
+
+        >>> import pandas as pd
+        >>> RBM.for_data(pd.DataFrame({"mass": [3.7, 5.0, None], "isle": ["a", "b", "c"]}), 4).visible
+        MixedLayer([GaussianLayer(1), CategoricalLayer(1, 3)])
+        """
+        if is_frame(data):
+            schema = Schema.of(data, max_categories)
+            rbm = cls(schema.layer(), hidden, **options)
+            rbm.schema = schema
+            return rbm
+        real = GaussianLayer(data.shape[-1] if hasattr(data, "shape") else len(data[0]))
+        unbounded = any(((chunk < 0) | (chunk > 1)).any() for chunk in Rows(data, real, ANYTHING).chunks())
+        return cls(real if unbounded else real.size, hidden, **options)
+
+    def extra_repr(self) -> str:
+        return f"{self._visible}, {self._hidden}" + (
+            f", temperature={self.temperature}" * (self.temperature != 1)
+        )
+
+    @property
+    def visible(self) -> Layer:
+        return self.bound("visible", self._visible)
+
+    @property
+    def hidden(self) -> Layer:
+        return self.bound("hidden", self._hidden)
+
+    def distribution(self) -> RBMDistribution:
+        """p(v) at the current parameters. SVI trains the module through it."""
+        with self.visible_to_pyro():
+            return RBMDistribution(self.visible, self.hidden, self.weight, self.temperature)
+
+    def machine(self) -> Machine:
+        """The checked, detached model at temperature one. It shares memory with the parameters."""
+        machine = Machine(self.visible, self.hidden, self.weight).detach()
+        machine.check_shapes()
+        machine.check_values()
+        return machine.tempered(self.temperature)
+
+    @torch.no_grad()
+    def assign(self, machine: Machine) -> None:
+        """Set the parameters so that `machine()` returns this one."""
+        for name, value in machine.tempered(1 / self.temperature).tensors().items():
+            getattr(self, name).copy_(value)
+
+    # The Pyro models
+
+    def forward(self, data: Any = None) -> tuple[Tensor, Tensor]:
+        """The model, with sites `"v"` and `"h"`. With `data`, `"v"` is observed in a plate over its rows."""
+        rbm, observed = self.distribution(), self._observed(data)
+        with self.plate(observed):
+            v = pyro.sample(self.site("v"), rbm, obs=observed)
+            return v, pyro.sample(self.site("h"), rbm.hidden_given(v))
+
+    def marginal(self, data: Any = None) -> Tensor:
+        """The model without the `"h"` site, for NUTS, autoguides and an empty guide."""
+        rbm, observed = self.distribution(), self._observed(data)
+        with self.plate(observed):
+            return pyro.sample(self.site("v"), rbm, obs=observed)
+
+    def guide(self, data: Any = None) -> Tensor:
+        """The exact posterior of the model's latent sites, with which the ELBO is the log-likelihood."""
+        rbm, observed = self.distribution(), self._observed(data)
+        with self.plate(observed):
+            v = pyro.sample(self.site("v"), rbm) if observed is None else observed
+            return pyro.sample(self.site("h"), rbm.hidden_given(v))
+
+    def _observed(self, data: Any) -> Tensor | None:
+        return None if data is None else self.encode(data, ANYTHING)
+
+    # Energies and conditionals
+
+    def energy(self, v: Any, h: Any) -> Tensor:
+        """$E(v, h)$, with shape `(...)`."""
+        return self.distribution().energy(self._unframed(v), h)
+
+    def free_energy(self, v: Any) -> Tensor:
+        r"""$F(v) = -T \log \sum_h \exp(-E(v, h) / T)$, with shape `(...)`."""
+        return self.distribution().free_energy(self._unframed(v))
+
+    def hidden_given(self, v: Any) -> Distribution:
+        r"""$p(h \mid v)$. Its `.mean` gives the features of the rows `v`."""
+        return self.distribution().hidden_given(self._unframed(v))
+
+    def visible_given(self, h: Any) -> Distribution:
+        r"""$p(v \mid h)$."""
+        return self.distribution().visible_given(h)
+
+    # Data
+
+    def _unframed(self, data: Any) -> Any:
+        return self.schema.encode(data) if self.schema and is_frame(data) else data
+
+    def _template(self) -> Layer:
+        """The visible layer's family on the model's device, without reading a parameter through Pyro."""
+        like = next(self.parameters(), None)
+        return self._visible if like is None else self._visible.map(lambda tensor: tensor.to(like))
+
+    def encode(self, data: Any, allow: Allow = SOFT, name: str = "data") -> Tensor:
+        """`data` as a checked tensor of visible values."""
+        return as_values(self._unframed(data), self._template(), allow, name)
+
+    def rows(self, data: Any, allow: Allow = STRICT, name: str = "data") -> Rows:
+        """`data` as rows of visible values that are read a batch at a time."""
+        return data if isinstance(data, Rows) else Rows(self._unframed(data), self._template(), allow, name)
+
+    def decode(self, v: Tensor) -> Any:
+        """Rows of visible values as a DataFrame if the model was built for one, and unchanged otherwise."""
+        return self.schema.decode(v) if self.schema else v

@@ -1,0 +1,1 @@
+"""The log partition function, by enumeration or by annealing."""

@@ -1,0 +1,25 @@
+"""Remember costly results for the last few sets of parameter values."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
+
+from ..machine import Machine
+
+Result = TypeVar("Result")
+_KEPT = 8
+
+
+def once_per_machine(function: Callable[[Machine], Result]) -> Callable[[Machine], Result]:
+    results: dict[str, Result] = {}
+
+    @wraps(function)
+    def cached(machine: Machine) -> Result:
+        key = machine.fingerprint()
+        result = results.pop(key) if key in results else function(machine)
+        results[key] = result
+        if len(results) > _KEPT:
+            del results[next(iter(results))]
+        return result
+
+    return cached

@@ -1,0 +1,87 @@
+"""Parallel tempering with non-reversible swaps (Syed, Bouchard-Côté, Deligiannidis and Doucet 2022)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..backends import Chains, Record
+
+
+@dataclass
+class Ladder:
+    """The state of the swaps among `ladders × rungs` chains, in which chain `l * rungs + r` is of ladder `l`.
+
+    Chains exchange rungs rather than states, so that a back end keeps its running fields.
+
+    Attributes:
+        betas: (rungs,) rising from 0, the base model, to 1, the model.
+        order: (ladders, rungs) the chain that stands on each rung.
+        rejection: (ladders, rungs - 1) the summed probabilities of refusing each neighbouring swap.
+        heading: (chains,) +1 if the chain was last at the base, -1 if it has reached the model since, else 0.
+        trips: (chains,) its completed round trips, from the base to the model and back.
+        rounds: The rounds of swaps behind `rejection`.
+        parity: Whether the even or the odd pairs swap next.
+    """
+
+    betas: Tensor
+    order: Tensor
+    rejection: Tensor
+    heading: Tensor
+    trips: Tensor
+    rounds: int = 0
+    parity: int = 0
+
+    @staticmethod
+    def new(betas: Tensor, ladders: int) -> "Ladder":
+        order = torch.arange(ladders * len(betas), device=betas.device)
+        rejection = betas.new_zeros(ladders, len(betas) - 1)
+        return Ladder(
+            betas, order.view(ladders, -1), rejection, torch.zeros_like(order), torch.zeros_like(order)
+        )
+
+    @property
+    def coldest(self) -> Tensor:
+        """(ladders,) the chains that sample the model itself."""
+        return self.order[:, -1].clone()
+
+    def chain_betas(self) -> Tensor:
+        """(1, chains), for `Chains.run`."""
+        betas = self.betas.new_empty(self.order.numel())
+        betas[self.order] = self.betas
+        return betas[None]
+
+    def step(self, chains: Chains, sweeps: int = 1) -> None:
+        """Sweep every chain on its rung, then swap."""
+        self.swap(chains.run(sweeps, self.chain_betas(), Record(every=sweeps, slope=True))["slope"][:, 0])
+
+    def swap(self, slope: Tensor) -> None:
+        """Offer swaps to the even pairs of rungs, or to the odd pairs, in turn."""
+        acceptance = (-self.betas.diff() * slope[self.order].diff()).clamp_(max=0).exp_()
+        self.rejection += 1 - acceptance
+        acceptance = acceptance[:, self.parity :: 2]
+        accepted = torch.rand_like(acceptance) < acceptance
+        lower, upper = self.order[:, self.parity : -1 : 2], self.order[:, self.parity + 1 :: 2]
+        shift = (upper - lower) * accepted
+        lower += shift
+        upper -= shift
+        self.rounds, self.parity = self.rounds + 1, 1 - self.parity
+
+        hottest, coldest = self.order[:, 0], self.order[:, -1]
+        self.trips[hottest] += self.heading[hottest] < 0
+        self.heading[coldest] = -self.heading[coldest].abs()
+        self.heading[hottest] = 1
+
+    def swap_rates(self) -> Tensor:
+        """(ladders, rungs - 1) the mean acceptance of each neighbouring swap since the last `tune`."""
+        return 1 - self.rejection / self.rounds
+
+    def tune(self) -> None:
+        """Move the inner rungs so that every swap is refused equally often."""
+        gaps = self.rejection.mean(0) / max(self.rounds, 1) + 1e-3
+        barrier = torch.cat([gaps.new_zeros(1), gaps.cumsum(0)])
+        goals = torch.linspace(0, 1, len(self.betas)).to(barrier)[1:-1] * barrier[-1]
+        below = torch.searchsorted(barrier, goals) - 1
+        inner = torch.lerp(self.betas[below], self.betas[below + 1], (goals - barrier[below]) / gaps[below])
+        self.betas = torch.cat([self.betas[:1], inner, self.betas[-1:]])
+        self.rejection, self.rounds = torch.zeros_like(self.rejection), 0
