@@ -1,0 +1,1 @@
+"""Scripts that reproduce the figures in docs/. Run one with `python -m benchmarks.NAME DATA_FOLDER`."""
