@@ -1,0 +1,115 @@
+"""What a kernel does with a tile of fields: temper them, draw the units, and record the result."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from .. import units
+from .noise import coin, gumbel, normal, uniform, words
+
+SPIN = tl.constexpr(units.SPIN)
+GAUSSIAN = tl.constexpr(units.GAUSSIAN)
+CATEGORICAL = tl.constexpr(units.CATEGORICAL)
+
+
+class Law(NamedTuple):
+    """A layer's conditional. A `_stride` is 0 for a row that all chains share, and otherwise `width`."""
+
+    natural: Any
+    natural_stride: Any
+    base: Any  # or None
+    base_stride: Any
+    clamp: Any  # a byte for each row of the statistic, or None
+    clamp_stride: Any
+    kinds: Any  # (padded,) as in `Units`, or None if there is one family
+    families: Any  # bit k is set if the layer has units of kind k
+    spans: Any  # as in `Units`, or None
+    span_count: Any
+    width: Any
+
+
+class Schedule(NamedTuple):
+    """What changes from sweep to sweep. It is all on the device, so a replayed graph moves on."""
+
+    clock: Any  # (3,) int64: the seed, the sweeps so far, and the sweeps so far in this stretch
+    betas: Any  # (sweeps or 1, chains or 1), or None
+    per_sweep: Any
+    per_chain: Any
+    slopes: Any  # (draws, slots, chains) terms that add up to the slope, or None
+    slots: Any
+
+
+@triton.jit
+def table(law: Law, values: tensor, STRIDE: tl.constexpr, rows: tensor, columns: tensor) -> tensor:
+    """A tile of one of the law's tables, or one row if all chains share it. Zero for a missing table."""
+    if values is None:
+        result = tl.zeros(columns.shape, tl.float32)
+    elif STRIDE:
+        result = tl.load(values + rows * STRIDE + columns, columns < law.width, 0)
+    else:
+        result = tl.load(values + columns, columns < law.width, 0)
+    return result
+
+
+@triton.jit
+def _choose(law: Law, columns: tensor, KIND: tl.constexpr, these: tensor, others: tensor) -> tensor:
+    if law.kinds is not None:
+        these = tl.where(tl.load(law.kinds + columns) == KIND, these, others)
+    return these
+
+
+@triton.jit
+def draw(
+    law: Law,
+    schedule: Schedule,
+    field: tensor,
+    rows: tensor,
+    first: tensor,
+    chains: tensor,
+    offset: tensor,
+    LAYER: tl.constexpr,
+) -> Any:
+    """New statistics, which are zero in categorical rows, and scores, whose largest picks a category."""
+    columns = (first + tl.arange(0, field.shape[1]))[None, :]
+    x = field
+    if schedule.betas is not None:
+        at = schedule.betas
+        if schedule.per_sweep:
+            at += (tl.load(schedule.clock + 2) + offset) * (chains if schedule.per_chain else 1)
+        beta = tl.load(at + rows)[:, None] if schedule.per_chain else tl.load(at)
+        x = beta * field + (1.0 - beta) * table(law, law.base, law.base_stride, rows[:, None], columns)
+    x += table(law, law.natural, law.natural_stride, rows[:, None], columns)
+
+    seed, sweep = tl.load(schedule.clock), tl.load(schedule.clock + 1) + offset
+    u = uniform(words(seed, sweep, rows, first, LAYER, field.shape[1]))
+    new, scores = coin(x, u).to(tl.float32), x
+    if (law.families >> SPIN) & 1:
+        new = _choose(law, columns, SPIN, tl.where(coin(2.0 * x, u), 1.0, -1.0), new)
+    if (law.families >> GAUSSIAN) & 1:
+        new = _choose(law, columns, GAUSSIAN, x + normal(u), new)
+    if (law.families >> CATEGORICAL) & 1:
+        new, scores = _choose(law, columns, CATEGORICAL, tl.zeros_like(x), new), x + gumbel(u)
+    return new, scores
+
+
+@triton.jit
+def rates(law: Law, field: tensor, rows: tensor, columns: tensor, UP: tl.constexpr) -> tensor:
+    """What each statistic adds to the slope. The coupling is counted with the visible layer, drawn last."""
+    base = table(law, law.base, law.base_stride, rows, columns)
+    return (tl.zeros_like(field) if UP else field) - base
+
+
+@triton.jit
+def due(schedule: Schedule, offset: tensor, every: tensor) -> Any:
+    """Whether this sweep is recorded, and as which draw of the stretch."""
+    done = (tl.load(schedule.clock + 2) + offset + 1).to(tl.int32)
+    return done % every == 0, (done // every - 1).to(tl.int64)
+
+
+@triton.jit
+def keep(tape: tensor, PADDED: tl.constexpr, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
+    """Write statistics to a tape of shape (draws * chains, PADDED), if there is one."""
+    if tape is not None:
+        tl.store(tape + rows * PADDED + columns, x.to(tape.dtype.element_ty), mask)

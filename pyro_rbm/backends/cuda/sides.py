@@ -1,0 +1,126 @@
+"""A layer's tensors, laid out for the kernels."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton.language import constexpr
+
+from ...layers import Layer
+from ..units import GAUSSIAN, units
+from .draws import Law
+from .limbs import COARSE, State, Weight, pack_state, pack_weight
+from .tiles import FUSED, grid, padded
+
+_PACKED_ROWS = 16
+
+
+def _peak(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, torch.inf)
+
+
+def packed(matrix: Tensor) -> Weight:
+    height, width = map(padded, matrix.shape)
+    weight = Weight(matrix.new_empty(height, 2 * width, dtype=torch.float16), _peak(matrix), constexpr(width))
+    columns = min(width, 64)
+    pack_weight[grid(height, width, _PACKED_ROWS, columns)](
+        matrix, weight, height, *matrix.shape, *matrix.stride(), _PACKED_ROWS, columns, **FUSED
+    )
+    return weight
+
+
+@cache  # never dropped: captured graphs point into these tensors
+def _families(kinds: bytes, spans: bytes, device: torch.device) -> tuple[Any, ...]:
+    """The members of `Law` from `kinds` on, copied to the device once."""
+    kind, span = np.frombuffer(kinds, np.int32), np.frombuffer(spans, np.int32)
+    present = np.unique(kind).tolist()
+    rows = np.pad(kind, (0, padded(len(kind)) - len(kind)))
+    return (
+        torch.tensor(rows, device=device) if len(present) > 1 else None,
+        constexpr(sum(1 << k for k in present)),
+        torch.tensor(span, device=device) if len(span) else None,
+        constexpr(len(span) // 2),
+        constexpr(len(kind)),
+    )
+
+
+def _table(rows: Tensor | None) -> tuple[Tensor | None, constexpr]:
+    """A table, and its stride from chain to chain."""
+    if rows is None:
+        return None, constexpr(0)
+    if rows.ndim == 2 and (len(rows) == 1 or rows.stride(0) == 0):
+        rows = rows[0]
+    return rows.contiguous(), constexpr(rows.shape[1] if rows.ndim == 2 else 0)
+
+
+class Side:
+    """One layer of many chains.
+
+    Attributes:
+        state: The statistics now.
+        drawn: The same buffer, as a draw leaves it. Discrete units then need one limb, unless they are
+            clamped: a clamped value, like a start, may be a grey level.
+        start: The starting values. They are dropped after the first sweep, unless some are clamped.
+    """
+
+    def __init__(
+        self, layer: Layer, count: int, start: Tensor | None, clamp: Tensor | None, base: Tensor | None
+    ) -> None:
+        natural, (kinds, spans) = layer.natural, units(layer)
+        self.layer, self.clamp, self.padded = layer, clamp, padded(layer.width)
+        self.most = int((spans[:, 1] - spans[:, 0]).max(initial=0))
+        self.law = Law(
+            *_table(natural),
+            *_table(None if base is None else base.to(natural.dtype)),
+            *_table(None if clamp is None else layer.per_row(clamp).view(torch.uint8)),
+            *_families(kinds.tobytes(), spans.tobytes(), natural.device),
+        )
+        if start is None and clamp is not None:
+            start = natural.new_zeros(count, layer.size)
+        self.start = None if start is None else start.to(natural.dtype, copy=True)
+        statistics = None if self.start is None else layer.statistic(self.start).contiguous()
+
+        gain = None
+        if self.law.families.value & (1 << GAUSSIAN):
+            reach = _peak(natural) if statistics is None else _peak(natural).maximum(_peak(statistics))
+            gain = (reach.mul(2.0**-20).clamp(min=1).view(torch.int32) & 0x7F800000).view(torch.float32)
+        self.wide = gain is not None or clamp is not None
+        pitch = self.padded * (2 if self.wide or start is not None else 1)
+        limbs = natural.new_empty(count, pitch, dtype=torch.float16)
+        self.drawn = State(limbs, gain, *map(constexpr, (layer.width, self.padded, pitch, self.wide)))
+        self.state = self.drawn._replace(wide=constexpr(pitch > self.padded))
+        if statistics is not None:
+            columns = min(self.padded, 64)
+            pack_state[grid(count, self.padded, _PACKED_ROWS, columns)](
+                statistics, self.state, count, _PACKED_ROWS, columns, **FUSED
+            )
+
+    @property
+    def extras(self) -> int:
+        """About how many more numbers the draw holds for each unit than a plain Bernoulli draw does."""
+        law = self.law
+        tables = sum(bool(stride) for stride in (law.natural_stride, law.base_stride))
+        families = (law.families.value >> GAUSSIAN).bit_count() + (law.kinds is not None)
+        return tables + families + 2 * (self.clamp is not None)
+
+    def values(self, statistics: Tensor) -> Tensor:
+        """The values of padded statistics. Clamped units come back to the last bit."""
+        values = self.layer.value(statistics[..., : self.layer.width].float()).contiguous()
+        return values if self.clamp is None or self.start is None else values.where(~self.clamp, self.start)
+
+    def current(self) -> Tensor:
+        fine = self.state.limbs[:, : self.layer.width]
+        if not self.state.wide:
+            return self.values(fine)
+        coarse = self.state.limbs[:, self.padded : self.padded + self.layer.width]
+        statistics = fine.float().add_(coarse, alpha=COARSE.value)
+        return self.values(statistics if self.state.gain is None else statistics.mul_(self.state.gain))
+
+    def tape(self, draws: int) -> Tensor:
+        """Room for the statistics of `draws` draws."""
+        limbs = self.state.limbs
+        return limbs.new_empty(
+            draws, len(limbs), self.padded, dtype=torch.float32 if self.wide else torch.int8
+        )

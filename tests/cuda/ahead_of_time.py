@@ -1,0 +1,41 @@
+"""Compile what the back end launches, for a GPU that is not there, and read the machine code."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+
+@contextmanager
+def compiling(capability):
+    """Inside, a launch specialises and compiles as on a GPU, but runs nothing. Yields the kernels by hash."""
+    kernels, run = {}, jit.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def compile_only(self, *args, grid, warmup, **options):
+        assert len(grid) == 1  # the other axes end at 65,535
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    with (
+        mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
+    ):
+        yield kernels
+
+
+def resources(kernel, folder):
+    """The registers of a thread, and its bytes of stack, which is where spilled registers go."""
+    path = folder / "kernel.cubin"
+    path.write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))

@@ -1,0 +1,79 @@
+"""Tests that need Triton's interpreter. test_triton_interpreted.py runs them in a process of their own."""
+
+import mmap
+from functools import partial
+
+import pytest
+import torch
+from fake_graphs import FakeCuda
+from kernel_checks import EVERYTHING, KernelChecks, tiled
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime import interpreter
+
+from pyro_rbm.backends import Record
+from pyro_rbm.backends.cuda import graphs
+from pyro_rbm.backends.cuda.chains import TritonChains
+
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in (exp2|multiply)")  # saturated units
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stand-in graphs, which record kernel launches too."""
+    fake, run = FakeCuda(monkeypatch), interpreter.InterpretedFunction.run
+
+    def launch(*args, **options):
+        if fake.capturing:
+            fake.capturing.nodes.append(partial(run, *args, **options))
+        else:
+            with _disable_current_modes():
+                run(*args, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
+    monkeypatch.setattr(graphs, "can_capture", lambda device: fake.capturing is None)
+    return fake
+
+
+class TestKernels(KernelChecks):
+    device = "cpu"
+
+    def test_replayed_sweeps_equal_launched_ones(self, monkeypatch, request):
+        tiled(monkeypatch)
+        monkeypatch.setattr(graphs, "_BLOCK", 3)
+        monkeypatch.setattr(graphs, "_PAYS", 3)
+        machine, betas = self.machine(5, 4), torch.rand(16, 3)
+
+        def records():
+            torch.manual_seed(0)
+            chains = TritonChains(machine, torch.rand(3, 5))
+            return [chains.run(8, part, EVERYTHING) for part in betas.split(8)]
+
+        expected, cuda = records(), request.getfixturevalue("cuda")
+        torch.testing.assert_close(records(), expected, rtol=0, atol=0)
+        assert [graph.replays for graph in cuda.graphs] == [4, 1]
+
+    def test_offsets_past_two_to_the_31(self, monkeypatch, tmp_path):
+        """The last program of 2**27 + 16 chains, whose states lie in sparse files."""
+        tiled(monkeypatch)
+        machine, count = self.machine(16, 16, 1e4), 2**27 + 16
+        chains = TritonChains(machine, torch.rand(16, 16))
+        up, ends = chains.engine.up, []
+        for side in (up.source, up.target):
+            near = side.state.limbs
+            with open(tmp_path / str(len(ends)), "w+b") as file:
+                file.truncate(count * near[0].nbytes)
+                memory = mmap.mmap(file.fileno(), 0)
+            ends.append(torch.frombuffer(memory, dtype=near.dtype, offset=len(memory) - near.nbytes))
+            ends[-1].copy_(near.flatten())
+            side.state = side.drawn = side.state._replace(
+                limbs=torch.frombuffer(memory, dtype=near.dtype, count=1)
+            )
+        expected = machine.hidden_field(chains.state()[0]) > 0
+
+        builder = interpreter.interpreter_builder
+        monkeypatch.setattr(
+            builder, "set_grid_idx", lambda *index: setattr(builder, "grid_idx", (2**23, 0, 0))
+        )
+        up.count, up.grid = count, (1,)
+        up.launch(chains.engine.weight, chains._plan(chains._needs(1, None, Record())[1]), None, 0)
+        assert torch.equal(ends[1].view(16, 16), expected.half())
