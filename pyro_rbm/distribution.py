@@ -38,6 +38,14 @@ def _is_inspected() -> bool:
     return _structure_only.get() or any(isinstance(handler, TrackProvenance) for handler in _PYRO_STACK)
 
 
+def _tagged(conditional: Any, given: tuple["RBMDistribution", Tensor]) -> Distribution:
+    """Leave the mark by which a kernel knows an RBM's own hidden layer, so that it survives a plate."""
+    expand = conditional.expand
+    conditional._rbm_given = given
+    conditional.expand = lambda batch_shape: _tagged(expand(batch_shape), given)
+    return conditional
+
+
 def check_temperature(temperature: float) -> float:
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be a positive, finite number, not {temperature!r}.")
@@ -146,7 +154,8 @@ class RBMDistribution(dist.TorchDistribution):
 
     def hidden_given(self, v: Tensor) -> Distribution:
         r"""$p(h \mid v)$, whose event is the whole hidden layer."""
-        return self.machine.hidden_given(self._values(v, self.visible, "v"))
+        conditional = self.machine.hidden_given(self._values(v, self.visible, "v"))
+        return _tagged(conditional, (self, v)) if self._inspected else conditional
 
     def visible_given(self, h: Tensor) -> Distribution:
         r"""$p(v \mid h)$, whose event is the whole visible layer."""

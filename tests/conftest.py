@@ -3,6 +3,7 @@ import pyro
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("contract")
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")

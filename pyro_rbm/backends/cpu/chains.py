@@ -1,5 +1,178 @@
-from ..reference import ReferenceChains
+"""Chains on the CPU: the arrays that the sweep kernel works on, and their translation to tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...layers import Layer
+from ...machine import Machine
+from ..base import NO_CLAMP, Base, Chains, Clamp, Record
+from ..units import not_compiled
+from . import families, products
+from .launch import launch, workers_for
+from .packing import pack
+from .products import aligned, new_plan
+from .simd import LANES
+from .sweep import (
+    BASE,
+    ENERGY,
+    FREE,
+    FREE_ENERGY,
+    NATURAL,
+    PROBES,
+    SLOPE,
+    Run,
+    Side,
+    advance,
+    advance_together,
+    scratch_size,
+)
+
+_NO_BYTES = np.empty((0, 0, 0), np.int8)
 
 
-class NumbaChains(ReferenceChains):
+class _Layer:
+    """One layer of every chain."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        count: int,
+        values: Tensor | None,
+        clamp: Tensor | None,
+        base: Tensor | None,
+        weight: Any,
+    ) -> None:
+        self.layer, self.clamp, width = layer, clamp, layer.width
+        self.clamped_values = None if clamp is None or values is None else values.clone()
+        family, natural = families.family(layer), layer.natural
+        shape = count, len(family.kinds)
+        state, field = aligned(natural.dtype, 2, *shape)
+        state[:, :width] = 0 if values is None else layer.statistic(values).numpy()
+        state[:, width:] = 0
+        rows = max(1 if given is None or given.ndim == 1 else len(given) for given in (natural, clamp, base))
+        setting = aligned(natural.dtype, rows, 3, shape[1])
+        setting[:] = 0
+        setting[:, NATURAL, :width] = natural.numpy()
+        setting[:, FREE, :width] = 1 if clamp is None else ~layer.per_row(clamp).numpy()
+        if base is not None:
+            setting[:, BASE, :width] = base.numpy()
+        nothing = np.empty((0, 0, 0), state.dtype)
+        self.side = Side(state, field, setting, weight, *family, state[:0], _NO_BYTES, nothing)
+
+    def recording(self, draws: int, keep: bool, probes: Tensor | None) -> Side:
+        side = self.side
+        if keep:
+            name, like = ("kept_bytes", _NO_BYTES) if self.layer.levels else ("kept_reals", side.state)
+            side = side._replace(**{name: np.empty((len(side.state), draws, self.layer.width), like.dtype)})
+        if probes is not None:
+            rows = aligned(probes.dtype, len(probes), side.state.shape[1])
+            rows[:, : self.layer.width], rows[:, self.layer.width :] = probes.numpy(), 0
+            side = side._replace(probes=rows)
+        return side
+
+    def values(self, statistic: Tensor) -> Tensor:
+        """From shape (..., chains, width). Clamped units get their own values back, free of rounding."""
+        values = self.layer.value(statistic)
+        if self.clamp is None or self.clamped_values is None:
+            return values
+        return torch.where(self.clamp, self.clamped_values, values)
+
+    def current(self) -> Tensor:
+        return self.values(torch.from_numpy(self.side.state[:, : self.layer.width].copy()))
+
+    def kept(self, side: Side) -> Tensor:
+        layer = self.layer
+        statistic = torch.from_numpy(side.kept_bytes if layer.levels else side.kept_reals)
+        if layer.storage and len(layer.parts) == 1 and not len(side.spans):
+            return statistic.view(layer.storage)  # bits and spins are their own statistic
+        values = self.values(statistic.to(layer.bias.dtype).transpose(0, 1)).transpose(0, 1)
+        return values.to(layer.storage or values.dtype)
+
+
+class NumbaChains(Chains):
     name = "numba"
+
+    def __init__(
+        self,
+        machine: Machine,
+        v: Tensor,
+        h: Tensor | None = None,
+        clamp: Clamp = NO_CLAMP,
+        base: Base | None = None,
+    ) -> None:
+        super().__init__(machine, v, h, clamp, base)
+        (up, down), (base_v, base_h) = pack(machine.weight), base or (None, None)
+        self._visible = _Layer(machine.visible, self.count, v, clamp.visible, base_v, up)
+        self._hidden = _Layer(machine.hidden, self.count, h, clamp.hidden, base_h, down)
+        self._seed, self._step = int(torch.randint(2**63 - 1, (), device="cpu")), 0
+        self._one = np.ones((1, 1), up.dtype)
+        self._scratch: dict[int, tuple[Any, Any]] = {}
+
+    @classmethod
+    def obstacle(cls, machine: Machine) -> str | None:
+        if not machine.weight.is_cpu:
+            return f"it runs on the CPU, and the model is on {machine.weight.device}"
+        return not_compiled(machine)
+
+    def run(
+        self, sweeps: int, betas: Tensor | None = None, record: Record | None = None
+    ) -> dict[str, Tensor]:
+        weight, dtype = self.machine.weight, self._one.dtype
+        schedule = self._one if betas is None else np.ascontiguousarray(betas.numpy(), dtype)
+        if len(schedule) not in (1, sweeps) or schedule.shape[1] not in (1, self.count):
+            raise ValueError(f"betas has shape {schedule.shape}, not ({sweeps} or 1, {self.count} or 1).")
+        visible, hidden, draws = self._visible.side, self._hidden.side, 0
+        if record:
+            draws, probes = sweeps // record.every, record.probes or (None, None)
+            visible = self._visible.recording(draws, record.visible, probes[0])
+            hidden = self._hidden.recording(draws, record.hidden, probes[1])
+        series = np.empty((self.count, draws, PROBES + len(visible.probes) + len(hidden.probes)), dtype)
+        asked = (record.every, series, record.energies, record.slope) if record else (0, series, False, False)
+        run = Run(self._seed, self._step, sweeps, asked[0], schedule, *asked[1:])
+
+        workers = workers_for(self.count, self.count * (sweeps + 1) * (weight.numel() / 4 + 2000))
+        if workers not in self._scratch:
+            width = max(visible.state.shape[1], hidden.state.shape[1])
+            self._scratch[workers] = (
+                aligned(weight.dtype, workers, scratch_size(width)),
+                new_plan(workers, width, dtype),
+            )
+        launch(advance, advance_together, workers, visible, hidden, run, *self._scratch[workers])
+        self._step += sweeps
+        return self._recorded(record, visible, hidden, series) if record and draws else {}
+
+    def _recorded(self, record: Record, visible: Side, hidden: Side, series: Any) -> dict[str, Tensor]:
+        kept = {}
+        if record.visible:
+            kept["visible"] = self._visible.kept(visible)
+        if record.hidden:
+            kept["hidden"] = self._hidden.kept(hidden)
+        if record.energies:
+            constant = torch.as_tensor(families.gaussian_constant(self.machine.hidden))
+            kept["energy"] = torch.from_numpy(series[..., ENERGY])
+            kept["free_energy"] = torch.from_numpy(series[..., FREE_ENERGY]) - constant[..., None]
+        if record.slope:
+            kept["slope"] = torch.from_numpy(series[..., SLOPE])
+        if record.probes:
+            kept["probes"] = torch.from_numpy(series[..., PROBES:])
+        return kept
+
+    def state(self) -> tuple[Tensor, Tensor]:
+        return self._visible.current(), self._hidden.current()
+
+    def hidden_field(self) -> Tensor:
+        if self._step == 0:
+            self.run(0)
+        return torch.from_numpy(self._hidden.side.field[:, : self.machine.hidden.width].copy())
+
+    @staticmethod
+    def product(rows: Tensor, matrix: Tensor) -> Tensor:
+        # A small product is not worth a launch, and a large matrix needs the packing that BLAS does.
+        if matrix.shape[1] < LANES or len(rows) * matrix.numel() < 2**22 or matrix.numel() > 2**21:
+            return rows @ matrix
+        return products.product(rows, matrix)
+
+    log_normalizers = staticmethod(families.log_normalizers)

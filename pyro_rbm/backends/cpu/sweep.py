@@ -1,0 +1,223 @@
+"""The sweep kernel.
+
+Few units of a trained RBM change in one sweep, so each chain keeps its fields and adds only the weight rows
+of the units that changed. It recomputes them when that is less work, and every `_REFRESH` sweeps, which
+bounds the rounding error however long it runs. Each choice depends on the chain alone, and each uniform on
+(seed, step, chain, unit) alone, so the draws do not depend on the number of threads.
+"""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from ..units import BERNOULLI, CATEGORICAL, GAUSSIAN, SPIN
+from .families import Family, draw_bit, draw_categories, draw_normal, has, log_normalizer
+from .launch import inline, inner, kernel, team
+from .philox import GROUP, fill_uniform
+from .products import ADD, COUNT, blocks, is_dense, list_terms, multiply, plan_afresh
+from .simd import LANES, count_bits, fma, full_like, load, nonzero_bits, select, store, total
+
+_REFRESH = 128
+_NOISE = 32 * GROUP  # uniforms drawn ahead, which stay in the first-level cache
+NATURAL, BASE, FREE = range(3)
+ENERGY, FREE_ENERGY, SLOPE, PROBES = range(4)
+
+
+class Side(NamedTuple):
+    """One layer of every chain. Rows are padded with zeros to whole vectors."""
+
+    state: Any  # (chains, padded) the statistic
+    field: Any  # (chains, padded) from the other layer
+    setting: (
+        Any  # (1 or chains, 3, padded) the NATURAL bias, the BASE field, and 1 where a row is FREE to change
+    )
+    weight: Any  # the tiles that turn this layer's state into the other's field
+    kinds: Any  # these three are a `Family`
+    spans: Any
+    present: int
+    probes: Any  # (count, padded)
+    kept_bytes: Any  # (chains, draws, width), or empty: where to keep the statistic
+    kept_reals: Any
+
+
+class Run(NamedTuple):
+    seed: int
+    step: int  # sweeps made so far
+    sweeps: int
+    every: int
+    betas: Any  # (1 or sweeps, 1 or chains)
+    series: Any  # (chains, draws, PROBES + probes), or empty
+    energies: bool
+    slope: bool
+
+
+def scratch_size(width: int) -> int:
+    """One worker's scratch space: four rows, then the uniforms."""
+    return 4 * (width + LANES) + 2 * width + 2 * GROUP + _NOISE
+
+
+@inline
+def _setting_at(side: Any, chain: int) -> int:
+    return chain * 3 * side.state.shape[1] if len(side.setting) > 1 else 0
+
+
+@inline
+def _logits(side: Any, chain: int, j: int, beta: Any) -> Any:
+    width, at = side.state.shape[1], _setting_at(side, chain) + j
+    rest = fma(load(side.setting, at + BASE * width), 1 - beta, load(side.setting, at + NATURAL * width))
+    return fma(load(side.field, chain * width + j), beta, rest)
+
+
+@inner
+def _redraw(
+    side: Any, run: Any, sweep: int, half: int, first: int, count: int, row: Any, plan: Any, worker: int
+) -> None:
+    """Draw this layer for a block of chains, and plan the update of the other layer's fields."""
+    state, present, length = side.state, side.present, side.weight.shape[1]
+    width = state.shape[1]
+    change, logits, weights, one_hot, noise = (
+        0,
+        width + LANES,
+        2 * (width + LANES),
+        3 * (width + LANES),
+        4 * (width + LANES),
+    )
+    needed = 2 * width if has(present, GAUSSIAN) else width
+    refresh, drawn_from, drawn_to = (run.step + sweep) % _REFRESH == 0, 0, 0
+    betas = run.betas[sweep if len(run.betas) > 1 else 0]
+
+    for chain in range(first, first + count):
+        if (chain + 1) * needed > drawn_to * GROUP:
+            drawn_from = chain * needed // GROUP
+            drawn_to = (
+                min(chain * needed + max(needed, _NOISE), (first + count) * needed) + GROUP - 1
+            ) // GROUP
+            fill_uniform(row, noise, drawn_from, drawn_to, run.seed, 2 * (run.step + sweep) + half)
+        uniforms = noise + chain * needed - drawn_from * GROUP
+        beta, free = betas[chain if len(betas) > 1 else 0], _setting_at(side, chain) + FREE * width
+
+        if has(present, CATEGORICAL):
+            for j in range(0, width, LANES):
+                store(row, logits + j, _logits(side, chain, j, beta))
+            draw_categories(side.spans, row, logits, uniforms, weights, one_hot)
+        changed = active = 0
+        for j in range(0, width, LANES):
+            x, uniform, old = (
+                _logits(side, chain, j, beta),
+                load(row, uniforms + j),
+                load(state, chain * width + j),
+            )
+            new = one = full_like(x, 1)
+            if has(present, BERNOULLI):
+                new = select(draw_bit(x, uniform), one, 0.0)
+            if present != 1 << BERNOULLI:
+                kind = load(side.kinds, j)
+                if has(present, SPIN):
+                    new = select(kind == SPIN, select(draw_bit(x + x, uniform), one, -1.0), new)
+                if has(present, GAUSSIAN):
+                    new = select(
+                        kind == GAUSSIAN, x + draw_normal(uniform, load(row, uniforms + width + j)), new
+                    )
+                if has(present, CATEGORICAL):
+                    new = select(kind == CATEGORICAL, load(row, one_hot + j), new)
+            new = select(load(side.setting, free + j) > 0.0, new, old)
+            store(state, chain * width + j, new)
+            store(row, change + j, new - old)
+            changed += count_bits(nonzero_bits(new - old))
+            active += count_bits(nonzero_bits(new))
+
+        i, adds = chain - first, changed < active and not refresh
+        plan.rows[worker, i, COUNT], plan.rows[worker, i, ADD] = -1, adds
+        if is_dense(changed if adds else active, length):
+            continue
+        if adds:
+            list_terms(plan, worker, i, row, change, width)
+        else:
+            list_terms(plan, worker, i, state, chain * width, width)
+
+
+@inline
+def _dot(left: Any, left_at: int, right: Any, right_at: int, width: int) -> float:
+    even = odd = full_like(load(left, left_at), 0)
+    for j in range(0, width, LANES):
+        even, odd = odd, fma(load(left, left_at + j), load(right, right_at + j), even)
+    return total(even + odd)
+
+
+@inline
+def _energy(side: Any, chain: int) -> float:
+    width, sums = side.state.shape[1], full_like(load(side.kinds, 0), 0)
+    if not has(side.present, GAUSSIAN):
+        return -_dot(side.state, chain * width, side.setting, _setting_at(side, chain), width)
+    for j in range(0, width, LANES):
+        t, bias = load(side.state, chain * width + j), load(side.setting, _setting_at(side, chain) + j)
+        sums = sums + select(load(side.kinds, j) == GAUSSIAN, (t - bias) * (t - bias) * 0.5, t * bias * -1.0)
+    return total(sums)
+
+
+@inline
+def _keep(state: Any, chain: int, kept: Any, draw: int) -> None:
+    width = kept.shape[2]
+    at, whole = (chain * kept.shape[1] + draw) * width, width - width % LANES
+    for j in range(0, whole, LANES):
+        store(kept, at + j, load(state, chain * state.shape[1] + j))
+    for j in range(whole, width):
+        kept[chain, draw, j] = state[chain, j]
+
+
+@inner
+def _record_side(side: Any, run: Any, first: int, count: int, draw: int, column: int) -> None:
+    width = side.state.shape[1]
+    for chain in range(first, first + count):
+        if side.kept_bytes.size:
+            _keep(side.state, chain, side.kept_bytes, draw)
+        if side.kept_reals.size:
+            _keep(side.state, chain, side.kept_reals, draw)
+        for probe in range(len(side.probes)):
+            run.series[chain, draw, column + probe] = _dot(
+                side.state, chain * width, side.probes, probe * width, width
+            )
+        if run.slope:
+            base = _setting_at(side, chain) + BASE * width
+            run.series[chain, draw, SLOPE] -= _dot(side.state, chain * width, side.setting, base, width)
+
+
+@inner
+def _record(visible: Any, hidden: Any, run: Any, first: int, count: int, draw: int, row: Any) -> None:
+    width, family = hidden.state.shape[1], Family(hidden.kinds, hidden.spans, hidden.present)
+    for chain in range(first, first + count if run.energies or run.slope else first):
+        coupling = _dot(hidden.state, chain * width, hidden.field, chain * width, width)
+        run.series[chain, draw, SLOPE] = coupling
+        if run.energies:
+            own, natural = _energy(visible, chain), _setting_at(hidden, chain)
+            summed_out = log_normalizer(family, hidden.setting, natural, hidden.field, chain * width, row)
+            run.series[chain, draw, ENERGY] = own + _energy(hidden, chain) - coupling
+            run.series[chain, draw, FREE_ENERGY] = own - summed_out
+    _record_side(visible, run, first, count, draw, PROBES)
+    _record_side(hidden, run, first, count, draw, PROBES + len(visible.probes))
+
+
+@kernel
+def advance(worker: int, workers: int, visible: Any, hidden: Any, run: Any, scratch: Any, plan: Any) -> None:
+    start, stop, step = blocks(worker, workers, len(visible.state))
+    row = scratch[worker]
+    for first in range(start, stop, step):
+        count = min(step, stop - first)
+        if run.step == 0:
+            for i in range(count):
+                plan_afresh(plan, worker, i, visible.state, first + i, visible.weight.shape[1])
+            multiply(plan, worker, visible.state, first, count, visible.weight, hidden.field, first)
+        for sweep in range(run.sweeps):
+            for half in range(2):
+                side, other = (visible, hidden) if half else (hidden, visible)
+                _redraw(side, run, sweep, half, first, count, row, plan, worker)
+                multiply(plan, worker, side.state, first, count, side.weight, other.field, first)
+            if run.every and (sweep + 1) % run.every == 0:
+                _record(visible, hidden, run, first, count, sweep // run.every, row)
+
+
+@team
+def advance_together(workers: int, visible: Any, hidden: Any, run: Any, scratch: Any, plan: Any) -> None:
+    for worker in numba.prange(workers):
+        advance(np.intp(worker), workers, visible, hidden, run, scratch, plan)
