@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from .data.arrays import SOFT, STRICT, Allow, as_values
+from .distributed import local
 from .layers import BernoulliLayer, Layer, LayerLike, as_layer
 from .machine import Machine
 from .partition.ais import AIS, annealed_log_partition
 from .partition.cache import once_per_machine
 from .partition.exact import exact_draws, exact_log_partition, is_small
+from .randomness import seeded
 from .sampling.draws import gibbs_draws
 
 _structure_only = ContextVar("structure_only", default=False)
@@ -55,8 +57,7 @@ def check_temperature(temperature: float) -> float:
 @once_per_machine
 def _estimated_log_partition(machine: Machine) -> float:
     # With a seed of its own, whether the cache had the answer does not change the caller's random numbers.
-    with torch.random.fork_rng(devices=[machine.weight.device] if machine.weight.is_cuda else []):
-        torch.manual_seed(0)
+    with seeded(0, machine.weight.device), local():
         return annealed_log_partition(machine, None, AIS()).value
 
 
