@@ -73,3 +73,14 @@ def log_likelihood(
     machine, rows = machine_of(model).map(Tensor.double), rows_of(model, data)
     score = -sum(float(machine.free_energy(chunk.double()).sum()) for chunk in rows.chunks()) / len(rows)
     return score - log_partition(model, method, data=data, progress=progress)
+
+
+def fit(model: Any, data: Any, **options: Any) -> Any:
+    from .training.loop import fit_rbm
+    from .training.options import FitOptions
+
+    if isinstance(model, RBM):
+        return fit_rbm(model, data, FitOptions.of(options))
+    from .training.layerwise import fit_dbn
+
+    return fit_dbn(model, data, **options)

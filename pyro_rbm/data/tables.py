@@ -120,6 +120,13 @@ class Schema:
         _refuse_repeats(frame)
         return Schema(tuple(Column.of(series, max_categories) for _, series in frame.items()))
 
+    @staticmethod
+    def from_json(columns: list[dict[str, Any]]) -> "Schema":
+        fields = (
+            {key: tuple(x) if isinstance(x, list) else x for key, x in entry.items()} for entry in columns
+        )
+        return Schema(tuple(Column(**entry) for entry in fields))  # type: ignore[arg-type]
+
     @property
     def names(self) -> list[Any]:
         return [column.name for column in self.columns]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import pyro
 from pyro.nn import PyroModule
@@ -19,6 +19,14 @@ class Module(PyroModule):
     def __init__(self, name: str | None) -> None:
         super().__init__(name or type(self).__name__.lower())
         self.name = name
+
+    def config(self) -> dict[str, Any]:
+        """All that `from_config` needs to build a model of this shape: JSON values and layers."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        raise NotImplementedError
 
     def site(self, name: str) -> str:
         """The full name of one of this model's sample sites."""

@@ -1,6 +1,7 @@
 """The ready-made RBM."""
 
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Self
 
 import pyro
 import torch
@@ -111,6 +112,17 @@ class RBM(Module):
         unbounded = any(((chunk < 0) | (chunk > 1)).any() for chunk in Rows(data, real, ANYTHING).chunks())
         return cls(real if unbounded else real.size, hidden, **options)
 
+    def config(self) -> dict[str, Any]:
+        columns = [asdict(column) for column in self.schema.columns] if self.schema else None
+        layers = {"visible": self._visible, "hidden": self._hidden}
+        return {**layers, "temperature": self.temperature, "name": self.name, "columns": columns}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        rbm = cls(config["visible"], config["hidden"], config["temperature"], config["name"])
+        rbm.schema = Schema.from_json(config["columns"]) if config["columns"] else None
+        return rbm
+
     def extra_repr(self) -> str:
         return f"{self._visible}, {self._hidden}" + (
             f", temperature={self.temperature}" * (self.temperature != 1)
@@ -206,3 +218,13 @@ class RBM(Module):
     def decode(self, v: Tensor) -> Any:
         """Rows of visible values as a DataFrame if the model was built for one, and unchanged otherwise."""
         return self.schema.decode(v) if self.schema else v
+
+
+def machine_of(model: RBM | RBMDistribution) -> Machine:
+    """The checked, detached machine of an RBM in either form."""
+    if isinstance(model, RBM):
+        return model.machine()
+    if not isinstance(model, RBMDistribution):
+        raise TypeError(f"Expected an RBM or an RBMDistribution, not {type(model).__name__}.")
+    model.machine.check_values()
+    return model.machine.detach()

@@ -10,13 +10,14 @@ Result = TypeVar("Result")
 _KEPT = 8
 
 
-def once_per_machine(function: Callable[[Machine], Result]) -> Callable[[Machine], Result]:
+def once_per_machine(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache a function of a machine, and of further options that do not change its result."""
     results: dict[str, Result] = {}
 
     @wraps(function)
-    def cached(machine: Machine) -> Result:
+    def cached(machine: Machine, *options: object) -> Result:
         key = machine.fingerprint()
-        result = results.pop(key) if key in results else function(machine)
+        result = results.pop(key) if key in results else function(machine, *options)
         results[key] = result
         if len(results) > _KEPT:
             del results[next(iter(results))]

@@ -57,15 +57,17 @@ def _is_direct(machine: Machine) -> bool:
     return terms(machine) * machine.batch_shape.numel() <= _DIRECT
 
 
-_enumeration = once_per_machine(lambda machine: Enumeration(machine.map(Tensor.double)))
+_enumeration = once_per_machine(
+    lambda machine, progress=False: Enumeration(machine.map(Tensor.double), progress)
+)
 
 
 class _ChunkedLogPartition(torch.autograd.Function):
     """The gradient is the model's average of -dF, which is summed a chunk of states at a time."""
 
     @staticmethod
-    def forward(ctx: Any, machine: Machine, *tensors: Tensor) -> Tensor:
-        ctx.machine, ctx.enumeration = machine, _enumeration(machine)
+    def forward(ctx: Any, machine: Machine, progress: bool, *tensors: Tensor) -> Tensor:
+        ctx.machine, ctx.enumeration = machine, _enumeration(machine, progress)
         log_partition = ctx.enumeration.log_partition.clone()
         ctx.save_for_backward(log_partition, *tensors)
         return log_partition
@@ -87,7 +89,7 @@ class _ChunkedLogPartition(torch.autograd.Function):
                 weights = (score - log_partition).exp() if again else (score - log_partition).exp().detach()
                 grads = torch.autograd.grad(score, tensors, weights, True, again, materialize_grads=True)
                 totals = [total + grad for total, grad in zip(totals, grads)]
-        return None, *((upstream * total).to(t.dtype) for total, t in zip(totals, saved))
+        return None, None, *((upstream * total).to(t.dtype) for total, t in zip(totals, saved))
 
 
 def _gaussian_hidden(machine: Machine) -> tuple[Tensor, Tensor]:
@@ -98,7 +100,7 @@ def _gaussian_hidden(machine: Machine) -> tuple[Tensor, Tensor]:
     return torch.linalg.cholesky(precision), linear.unsqueeze(-1)
 
 
-def exact_log_partition(machine: Machine) -> Tensor:
+def exact_log_partition(machine: Machine, progress: bool = False) -> Tensor:
     """log Z in float64, with the machine's batch shape."""
     if is_gaussian(machine):
         machine = machine.map(Tensor.double)
@@ -111,7 +113,10 @@ def exact_log_partition(machine: Machine) -> Tensor:
         return apart + quadratic / 2 - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     if _is_direct(machine):
         return _scores(machine.map(Tensor.double))[1].logsumexp(0)
-    members = [_ChunkedLogPartition.apply(member, *member.tensors().values()) for member in machine.members()]
+    members = [
+        _ChunkedLogPartition.apply(member, progress, *member.tensors().values())
+        for member in machine.members()
+    ]
     return torch.stack(members).view(machine.batch_shape)
 
 
@@ -131,3 +136,8 @@ def exact_draws(machine: Machine, count: int) -> Tensor:
         return machine.visible.draw(machine.visible_field(drawn)) if hidden_is_smaller(machine) else drawn
     draws = [_enumeration(member).sample(count).to(machine.weight) for member in machine.members()]
     return torch.stack(draws, 1).view(*shape, -1)
+
+
+def fresh_draws(machine: Machine, count: int) -> Tensor:
+    """`exact_draws` for parameters that will not be seen again: uncached, and in their own precision."""
+    return exact_draws(machine, count) if is_gaussian(machine) else Enumeration(machine).sample(count)

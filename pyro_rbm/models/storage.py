@@ -1,0 +1,152 @@
+"""Model files: safetensors, with the model's description as JSON in the header. Nothing is unpickled."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..layers import Layer
+from .module import Module
+
+FORMAT = 1
+_HEADER = "pyro_rbm"
+_EXTRA = "extra/"  # the prefix of a checkpoint's own tensors
+
+
+@dataclass(frozen=True)
+class Contents:
+    model: Any
+    notes: Any  # a checkpoint's JSON, or None
+    extras: dict[str, Tensor]
+
+
+def save(model: Module, path: str | os.PathLike[str]) -> None:
+    """Write an RBM or a DBN to a file. If writing fails, a file that was there stays whole.
+
+    >>> import tempfile
+    >>> from pyro_rbm import RBM
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(RBM(6, 4), f"{folder}/rbm.safetensors")
+    ...     load(f"{folder}/rbm.safetensors")
+    RBM(BernoulliLayer(6), BernoulliLayer(4))
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"save takes an RBM or a DBN and then a path, not {type(model).__name__} first.")
+    write(path, Contents(model, None, {}))
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The RBM or DBN in a file from `save`, or in a checkpoint from `fit`, on the CPU and in its saved dtype.
+
+    The class of a layer of your own must be defined before you call this.
+    """
+    return read(path).model
+
+
+def require_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot write {path}: the folder {path.parent} does not exist. Create it first."
+        )
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    model, target = contents.model, Path(path).resolve()
+    require_folder(target)
+    if model._pyro_samples or model._pyro_params:
+        raise ValueError(
+            "This model has PyroSample or PyroParam attributes, which a file cannot hold. Set them to tensors."
+        )
+    kind = next(cls for cls in type(model).__mro__ if Module in cls.__bases__).__name__
+    header = {"format": FORMAT, "kind": kind, "config": model.config(), "notes": contents.notes}
+    tensors = {**model.state_dict(), **{_EXTRA + name: value for name, value in contents.extras.items()}}
+    payload = safetensors.torch.save(
+        {
+            name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, value in tensors.items()
+        },
+        {_HEADER: json.dumps(header, default=_to_json)},
+    )
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(payload)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> Contents:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file at {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_HEADER)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()} if text else {}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated, or is not a safetensors file ({error}). Copy it again, or write it with pyro_rbm.save."
+        ) from None
+    if text is None:
+        raise ValueError(
+            f"{path} is a safetensors file that pyro_rbm did not write. Read its arrays with "
+            "safetensors.torch.load_file, and pass them to RBM.from_weights."
+        )
+    try:
+        version = json.loads(text)["format"]
+        if version > FORMAT:
+            raise ValueError(
+                f"{path} has format {version}, and this pyro_rbm reads up to {FORMAT}. Upgrade pyro_rbm."
+            )
+        header = json.loads(text, object_hook=_from_json)
+        extras = {
+            name.removeprefix(_EXTRA): tensors.pop(name) for name in list(tensors) if name.startswith(_EXTRA)
+        }
+        kind = {cls.__name__: cls for cls in Module.__subclasses__()}[header["kind"]]
+        with torch.random.fork_rng(devices=[]):
+            model = kind.from_config(header["config"]).to(next(iter(tensors.values())).dtype)
+        model.load_state_dict(tensors)
+    except (KeyError, TypeError, RuntimeError, StopIteration, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged: its header and its tensors do not agree ({error!r}).") from None
+    return Contents(model, header["notes"], extras)
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Layer):
+        return {"layer": type(value).__name__, "args": value.arguments[0], "kwargs": value.arguments[1]}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(
+        f"A model file cannot hold {value!r}. A layer's constructor arguments and a table's column names "
+        "must be numbers, text or lists of those."
+    )
+
+
+def _descendants(cls: type) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+def _from_json(entry: dict[str, Any]) -> Any:
+    if entry.keys() != {"layer", "args", "kwargs"}:
+        return entry
+    # Only classes that already exist are used, the latest of that name: a file never causes an import.
+    family = {cls.__name__: cls for cls in _descendants(Layer)}.get(entry["layer"])
+    if family is None:
+        raise ValueError(
+            f"This model has a {entry['layer']}. Define or import that Layer subclass before load."
+        )
+    return family(*entry["args"], **entry["kwargs"])

@@ -1,0 +1,25 @@
+"""Choose between enumeration and annealing."""
+
+from typing import Literal, TypeAlias
+
+from ..data.rows import Rows
+from ..machine import Machine
+from .ais import AIS, annealed_log_partition
+from .estimate import Estimate
+from .exact import exact_log_partition, is_small, require_enumerable
+
+Method: TypeAlias = Literal["auto", "exact", "ais"] | AIS
+_GUIDING_ROWS = 2048
+
+
+def estimate_log_partition(machine: Machine, method: Method, data: Rows | None, progress: bool) -> Estimate:
+    """log Z of one detached, unbatched machine. `data` guides annealing, and is not read otherwise."""
+    if not isinstance(method, AIS) and method not in ("auto", "exact", "ais"):
+        raise ValueError(f"method must be 'auto', 'exact', 'ais' or an AIS(...), not {method!r}.")
+    if method == "exact" or (method == "auto" and is_small(machine)):
+        require_enumerable(machine, "Use method='ais'.")
+        return Estimate.exactly(float(exact_log_partition(machine, progress)))
+    effort = method if isinstance(method, AIS) else AIS()
+    return annealed_log_partition(
+        machine, None if data is None else data.pick(_GUIDING_ROWS), effort, progress
+    )

@@ -1,0 +1,64 @@
+"""What is measured at each report of a run, and early stopping."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..data.rows import Rows
+from ..machine import Machine
+from ..partition.ais import AIS, annealed_log_partition
+from ..partition.estimate import Estimate
+from ..partition.exact import QUICK_TERMS, exact_log_partition, is_gaussian, terms
+from ..partition.likelihood import mean_free_energy
+from .history import History
+
+_EFFORT = AIS(chains=64, sweeps=2000)
+
+
+def measure(machine: Machine, training: Tensor, validation: Rows | None) -> dict[str, float]:
+    """`training` holds the same few rows at every report, and may have missing units."""
+    batch = training[:100]
+    known = ~batch.isnan()
+    typical = machine.visible.draw(
+        machine.visible_field(machine.hidden.draw(torch.zeros_like(machine.hidden.bias)))
+    )
+    filled = torch.where(known, batch, typical)
+    field = machine.hidden.mean(machine.hidden_field(filled)) @ machine.weight.T
+    error = (machine.visible.mean(field) - machine.visible.statistic(filled)).square()
+    row = {"reconstruction_error": float(error[machine.visible.per_row(known)].mean())}
+    if validation is not None:
+        complete = training[~training.isnan().any(1)]
+        if terms(machine) <= QUICK_TERMS or is_gaussian(machine):
+            log_partition = Estimate.exactly(float(exact_log_partition(machine)))
+        else:
+            log_partition = annealed_log_partition(machine, validation.pick(512), _EFFORT)
+        held_out = -mean_free_energy(machine, validation.chunks()) - log_partition
+        row["validation"] = held_out.value
+        row["validation_error"] = (held_out.upper - held_out.lower) / 2
+        row["log_likelihood"] = (
+            (-mean_free_energy(machine, [complete]) - log_partition).value if len(complete) else math.nan
+        )
+    return row
+
+
+def best_report(history: History) -> int:
+    """The latest report whose validation likelihood is not surely below an earlier one's."""
+    values, errors = history["validation"], history["validation_error"]
+    bar, best = -math.inf, 0
+    for report, (value, error) in enumerate(zip(values, errors)):
+        if value + error >= bar:
+            best = report
+        bar = max(bar, value - error)
+    return best
+
+
+def overfits(history: History, patience: int) -> bool:
+    """Whether the last reports all fit the held-out rows worse, and the training rows no worse, than the best.
+
+    Without the second condition, the noise of a high learning rate would end runs that its decay would mend.
+    """
+    best, training = best_report(history), history["log_likelihood"]
+    return len(history) - best > patience and not any(
+        value < training[best] for value in training[-patience:]
+    )

@@ -1,0 +1,175 @@
+"""Negative phases: where the model's half of the likelihood gradient gets its samples."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends import Base
+from ..layers.base import positive_count
+from ..machine import Machine
+from ..partition.exact import fresh_draws, require_enumerable
+from ..sampling.annealing import base_from
+from ..sampling.tempering import Ladder
+
+State = dict[str, Tensor]  # all that a method carries between updates, and so all that a checkpoint needs
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A negative phase that makes `k` sweeps an update."""
+
+    k: int = 1
+    capturable: ClassVar[bool] = True  # whether every update does the same work, in place, on the device
+
+    def __post_init__(self) -> None:
+        positive_count(self.k, "k")
+
+    def begin(self, machine: Machine, chains: int) -> State:
+        return {}
+
+    @abstractmethod
+    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        """Visible states from the model, and their fields on the hidden layer."""
+
+    def _advance(self, machine: Machine, v: Tensor) -> tuple[Tensor, Tensor]:
+        chains = backends.start(machine, v)
+        chains.run(self.k)
+        return chains.state()[0], chains.hidden_field()
+
+
+@dataclass(frozen=True)
+class CD(Method):
+    """Contrastive divergence (Hinton 2002): `k` sweeps from each row of the batch.
+
+    It is quick and biased: it shapes the energy near the data, and leaves the rest alone.
+    """
+
+    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        return self._advance(machine, data)
+
+
+@dataclass(frozen=True)
+class PCD(Method):
+    """Persistent contrastive divergence (Tieleman 2008): chains that carry on from one update to the next.
+
+    Attributes:
+        k: The sweeps in an update.
+        chains: How many. By default, as many as a batch has rows.
+        restart: The probability that a chain starts again from a row of the batch, at each update. A little
+            keeps every mode of the data supplied with chains when they no longer cross between modes.
+    """
+
+    chains: int | None = None
+    restart: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive_count(1 if self.chains is None else self.chains, "chains")
+        if not 0 <= self.restart <= 1:
+            raise ValueError(f"restart is a probability, not {self.restart!r}.")
+
+    def begin(self, machine: Machine, chains: int) -> State:
+        field = machine.visible_field(
+            machine.hidden.draw(machine.weight.new_zeros(self.chains or chains, machine.hidden.width))
+        )
+        return {"v": machine.visible.draw(field)}
+
+    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        start = state["v"]
+        if self.restart:
+            rows = (
+                data
+                if len(data) == len(start)
+                else data[torch.randint(len(data), (len(start),), device=data.device)]
+            )
+            start = torch.lerp(start, rows, torch.rand_like(start[:, :1]).lt_(self.restart))
+        v, field = self._advance(machine, start)
+        state["v"].copy_(v)
+        return v, field
+
+
+@dataclass(frozen=True)
+class Exact(PCD):
+    """Persistent chains that are replaced by exact draws every `every` updates, for a model that can be enumerated.
+
+    Chains that have stopped crossing between modes then still weigh the modes rightly.
+    """
+
+    every: int = 25
+    capturable: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive_count(self.every, "every")
+
+    def begin(self, machine: Machine, chains: int) -> State:
+        require_enumerable(machine, "Train it with PCD or Tempered.")
+        return {**super().begin(machine, chains), "age": torch.zeros((), dtype=torch.long)}
+
+    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        if state["age"].add_(1) % self.every == 0:
+            state["v"].copy_(fresh_draws(machine, len(state["v"])))
+        return super().sample(machine, data, state)
+
+
+@dataclass(frozen=True)
+class Tempered(PCD):
+    """Parallel tempering (Desjardins and others 2010): each chain is the cold end of a ladder.
+
+    The hot end is a model of independent units that follows the data, and the rungs are moved every hundred
+    updates so that all swaps are equally likely. An update costs about `rungs` times that of `PCD`.
+
+    Attributes:
+        k: The rounds of one sweep and one swap in an update.
+        rungs: The temperatures in a ladder.
+    """
+
+    k: int = 2
+    rungs: int = 10
+    capturable: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive_count(self.rungs, "rungs", 2)
+        if self.restart:
+            raise ValueError(
+                "Tempered chains are renewed from the hot end, not from the data. Leave restart at 0."
+            )
+
+    def begin(self, machine: Machine, chains: int) -> State:
+        v = super().begin(machine, chains)["v"]
+        ladder = Ladder.new(torch.linspace(0, 1, self.rungs).to(v), len(v))
+        base = base_from(machine, v)
+        return {"v": v.repeat_interleave(self.rungs, 0), **_tensors(ladder), **_naturals(machine, base)}
+
+    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        ladder = Ladder(
+            **{name: state[name] if state[name].ndim else int(state[name]) for name in Ladder.__annotations__}
+        )  # type: ignore[arg-type]
+        for name, natural in _naturals(machine, base_from(machine, data)).items():
+            state[name].lerp_(natural, 0.05)
+        base = Base(
+            state["hot_visible"] - machine.visible.natural, state["hot_hidden"] - machine.hidden.natural
+        )
+        chains = backends.start(machine, state["v"], base=base)
+        for _ in range(self.k):
+            ladder.step(chains)
+        if ladder.rounds >= 100 * self.k:
+            ladder.tune()
+        state.update(v=chains.state()[0], **_tensors(ladder))
+        return state["v"][ladder.coldest], chains.hidden_field()[ladder.coldest]
+
+
+def _tensors(ladder: Ladder) -> State:
+    return {name: torch.as_tensor(value) for name, value in vars(ladder).items()}
+
+
+def _naturals(machine: Machine, base: Base) -> State:
+    return {
+        "hot_visible": machine.visible.natural + base.visible,
+        "hot_hidden": machine.hidden.natural + base.hidden,
+    }

@@ -1,0 +1,130 @@
+"""The settings of `fit`, and the recipe that fills in those that the user leaves open."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ..layers.base import positive_count
+from ..machine import Machine
+from ..partition.exact import is_gaussian, terms
+from .negative import PCD, Exact, Method
+
+_EXACT_TERMS = 2**32  # the largest enumeration that the default repeats during training
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The keyword arguments of `fit`. None means that it is chosen from the model and the data.
+
+    Attributes:
+        method: The negative phase: `CD(k)`, `PCD(k)`, `Tempered(...)` or `Exact(...)`.
+        epochs: The passes over the data.
+        updates: The budget in updates, instead of `epochs`.
+        batch_size: The rows in an update, over all ranks. A `DataLoader` has its own.
+        learning_rate: The rate at the start. With your own `optimizer`, the default is that optimiser's.
+        schedule: `"linear"`, which falls to zero, `"constant"`, or a function from the share of the budget
+            spent to a factor on the rate.
+        optimizer: A function from a list of tensors to a torch optimiser, such as `torch.optim.SGD`. By
+            default, Adam.
+        weight_decay: The weight of the penalty ½‖W‖² against the mean log-likelihood.
+        centring: Whether to optimise in centred coordinates.
+        sparsity: A target for the mean activity of each hidden unit.
+        sparsity_cost: The strength of the pull towards it.
+        sample_weight: A weight for each row. Rows are drawn in proportion to it.
+        hidden: Observed hidden values for each row, with NaN where there are none.
+        validation: Held-out rows. The model with their best log-likelihood is the one that is kept.
+        patience: Stop after this many reports in a row that show overfitting. None never stops early.
+        callbacks: Functions `(rbm, history)` called at each report. One that returns True stops the run.
+        checkpoint: A file to save the run to as it goes, and to resume from if it exists.
+        progress: Whether to show a progress bar.
+    """
+
+    method: Method | None = None
+    epochs: int | None = None
+    updates: int | None = None
+    batch_size: int = 100
+    learning_rate: float | None = None
+    schedule: str | Callable[[float], float] = "linear"
+    optimizer: Callable[..., Optimizer] | None = None
+    weight_decay: float | None = None
+    centring: bool = True
+    sparsity: float | None = None
+    sparsity_cost: float = 1.0
+    sample_weight: Any = None
+    hidden: Any = None
+    validation: Any = None
+    patience: int | None = 10
+    callbacks: Sequence[Callable[..., Any]] = ()
+    checkpoint: str | os.PathLike[str] | None = None
+    progress: bool = True
+
+    @staticmethod
+    def of(given: dict[str, Any]) -> "FitOptions":
+        names = [field.name for field in fields(FitOptions)]
+        for name in given.keys() - set(names):
+            close = get_close_matches({"lr": "learning_rate", "k": "method"}.get(name, name), names, 1)
+            raise TypeError(
+                f"fit has no option {name!r}. "
+                + (f"Did you mean {close[0]!r}?" if close else f"It has {names}.")
+            )
+        return FitOptions(**given)
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "updates", "batch_size", "patience"):
+            if getattr(self, name) is not None:
+                positive_count(getattr(self, name), name)
+        for name in ("learning_rate", "weight_decay", "sparsity_cost"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise ValueError(
+                    f"{name} must be a finite number of at least 0, not {getattr(self, name)!r}."
+                )
+        if self.epochs and self.updates:
+            raise ValueError("Give the budget as epochs or as updates, not both.")
+        if not isinstance(self.method, Method | None):
+            raise TypeError(
+                f"method must be CD(k), PCD(k), Tempered(...) or Exact(...), not {self.method!r}."
+            )
+        if not callable(self.schedule) and self.schedule not in ("linear", "constant"):
+            raise ValueError(f"schedule must be 'linear', 'constant' or a function, not {self.schedule!r}.")
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise TypeError(
+                "optimizer must make an optimiser from a list of tensors, as torch.optim.SGD does."
+            )
+        if self.sparsity is not None and not 0 < self.sparsity < 1:
+            raise ValueError(f"sparsity is a mean activity between 0 and 1, not {self.sparsity!r}.")
+
+    def rate_factor(self, spent: float) -> float:
+        return self.schedule(spent) if callable(self.schedule) else 1 - spent * (self.schedule == "linear")
+
+    def completed(self, machine: Machine, rows: float, updates_per_epoch: int) -> "FitOptions":
+        """These options with the recipe's choices for whatever is None, and the budget in updates."""
+        affordable = max(int(2.4e10 / machine.weight.numel()), 5000)
+        updates = (
+            self.updates
+            or (self.epochs or 0) * updates_per_epoch
+            or min(max(int(1.2 * rows), 4000), 60_000, affordable)
+        )
+        rate = min(0.08 / math.sqrt(machine.hidden.width), 0.02)
+        return replace(
+            self,
+            method=self.method or _default_method(machine),
+            epochs=None,
+            updates=updates,
+            learning_rate=rate
+            if self.learning_rate is None and self.optimizer is None
+            else self.learning_rate,
+            weight_decay=2 / rows if self.weight_decay is None else self.weight_decay,
+        )
+
+
+def _default_method(machine: Machine) -> Method:
+    if is_gaussian(machine):
+        return Exact(k=1, every=1)
+    if terms(machine) <= _EXACT_TERMS:
+        return Exact(k=5, every=25)
+    return PCD(k=10, restart=0.002)

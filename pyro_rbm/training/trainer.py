@@ -1,0 +1,143 @@
+"""One update of an RBM. The plain loop, the CUDA graph and the distributed run all call `Trainer.step`."""
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends import Clamp
+from ..distributed import Team
+from ..machine import Machine, gaussian_rows
+from .batches import Batch
+from .centring import Centred, Moments
+from .options import FitOptions
+
+_OFFSET_RATE = 0.01
+_COMPLETION_SWEEPS = 10
+_PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed
+
+
+class Trainer:
+    """All the state of a run, which `step` changes in place. `options` are completed ones."""
+
+    def __init__(
+        self, machine: Machine, moments: Moments, chains: int, options: FitOptions, team: Team
+    ) -> None:
+        assert options.method is not None
+        self.options, self.method, self.team, self.missing = options, options.method, team, moments.missing
+        self.gaussian = bool(gaussian_rows(machine.visible))
+        self.parameters = Centred(machine, moments, options.centring, options.hidden is not None)
+        self.floors = machine.visible.matching(moments.mean, moments.variance).floors()
+        self.may_be_improper = machine.gaussian_coupling() is not None
+        self.chains = self.method.begin(self.parameters.machine(), chains)
+        self.backend = backends.choose(machine)
+
+        on_gpu, tensors = machine.weight.is_cuda, list(self.parameters.tensors.values())
+        self.capturable = (
+            on_gpu
+            and self.backend.name == "triton"
+            and self.method.capturable
+            and options.optimizer is None
+            and team.size == 1
+            and not self.may_be_improper
+        )
+        if options.optimizer is None:
+            fused = machine.weight.device.type in ("cpu", "cuda")
+            rate = torch.zeros((), dtype=torch.float32, device=machine.weight.device) if on_gpu else 0.0
+            self.optimizer: torch.optim.Optimizer = torch.optim.Adam(
+                tensors, rate, fused=fused, capturable=on_gpu
+            )
+        else:
+            self.optimizer = options.optimizer(tensors)
+        self.rate = self.optimizer.defaults["lr"] if options.learning_rate is None else options.learning_rate
+
+    def step(self, batch: Batch) -> None:
+        r"""Follow the likelihood's gradient, which is a data average minus a model average:
+
+        $$\partial \log p / \partial W = \langle t(v)\, t(h)^\top \rangle_\text{data} - \langle t(v)\, t(h)^\top \rangle_\text{model}$$
+        """
+        machine, (data, observed) = self.parameters.machine(), batch
+        if self.missing:
+            data = self._completed(machine, data, observed)
+        data_field = self.backend.product(machine.visible.statistic(data), machine.weight)
+        fantasy, fantasy_field = self.method.sample(machine, data, self.chains)
+
+        v, field = torch.cat([data, fantasy]), torch.cat([data_field, fantasy_field])
+        h = machine.hidden.mean(field)
+        if observed is not None:
+            known = machine.hidden.per_row(~observed.isnan())
+            h[: len(data)] = torch.where(known, machine.hidden.statistic(observed), h[: len(data)])
+        activity = h[: len(data)].mean(0)
+        if self.options.sparsity is not None:
+            h[: len(data)] += self.options.sparsity_cost * (self.options.sparsity - activity)
+        signs = v.new_full((len(v),), -1 / len(fantasy))
+        signs[: len(data)] = 1 / len(data)
+
+        gradients = self._gradients(machine, v, h, signs)
+        gradients |= self._layer_gradients(machine, v, h, field, observed, signs)
+        self.team.average([*gradients.values(), activity])
+        for name, gradient in gradients.items():
+            self.parameters.tensors[name].grad = gradient
+        self.optimizer.step()
+        self.parameters.follow(activity, _OFFSET_RATE)
+        self._constrain(machine)
+
+    def _gradients(self, machine: Machine, v: Tensor, h: Tensor, signs: Tensor) -> dict[str, Tensor]:
+        """Of the loss, which is minus the log-likelihood plus the weight decay."""
+        statistic, offset = (
+            machine.visible.statistic(v),
+            self.parameters.visible_offset(self.parameters.tensors),
+        )
+        signed = (self.parameters.hidden_offset - h).mul_(signs[:, None])
+        hidden = signed.sum(0)
+        if self.gaussian:
+            statistic = statistic - offset
+            weight = self.backend.product(statistic.T, signed)
+        else:  # the offset joins as one more row, since subtracting it would make sparse rows dense
+            weight = self.backend.product(
+                torch.cat([statistic, offset[None]]).T, torch.cat([signed, -hidden[None]])
+            )
+        if self.options.weight_decay:
+            weight.add_(machine.weight, alpha=self.options.weight_decay)
+        return {"weight": weight, "visible": (signs @ statistic).neg_(), "hidden": hidden}
+
+    def _layer_gradients(
+        self, machine: Machine, v: Tensor, h: Tensor, field: Tensor, observed: Tensor | None, signs: Tensor
+    ) -> dict[str, Tensor]:
+        """For scales and the like."""
+        parameters, gradients = self.parameters, {}
+        if parameters.learned["visible"]:
+            downward = torch.addmm(
+                parameters.tensors["visible"], h - parameters.hidden_offset, machine.weight.T
+            )
+            gradients |= parameters.layer_gradients("visible", v, downward, signs)
+        if parameters.learned["hidden"]:
+            values = machine.hidden.draw(field)
+            if observed is not None:
+                values[: len(observed)] = torch.where(observed.isnan(), values[: len(observed)], observed)
+            gradients |= parameters.layer_gradients("hidden", values, field + machine.hidden.natural, signs)
+        return gradients
+
+    def _completed(self, machine: Machine, data: Tensor, observed: Tensor | None) -> Tensor:
+        """The rows with their missing units drawn given the rest."""
+        known = ~data.isnan()
+        anchor = self.parameters.anchor("visible", self.parameters.tensors)
+        start = torch.where(known, data, anchor.draw(data.new_zeros(len(data), anchor.width)))
+        clamp = Clamp(known, None if observed is None else ~observed.isnan())
+        chains = backends.start(machine, start, None if observed is None else observed.nan_to_num(), clamp)
+        chains.run(_COMPLETION_SWEEPS)
+        return chains.state()[0]
+
+    def _constrain(self, machine: Machine) -> None:
+        tensors = self.parameters.tensors
+        for name in self.floors.keys() & set(self.parameters.learned["visible"]):
+            tensors[f"visible_{name}"].clamp_(min=self.floors[name])
+        if self.may_be_improper and machine.weight.isfinite().all():
+            tensors["weight"] *= (_PROPER / machine.gaussian_coupling()).clamp(max=1)  # type: ignore[operator, union-attr]
+
+    def set_rate(self, spent: float) -> None:
+        rate = self.rate * self.options.rate_factor(spent)
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)  # a captured graph reads it from there
+            else:
+                group["lr"] = rate
