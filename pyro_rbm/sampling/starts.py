@@ -1,5 +1,8 @@
 """Where chains begin."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,9 +10,10 @@ from .. import backends
 from ..backends import Base
 from ..machine import Machine
 from .annealing import anneal, base_from, draw_base, no_base
+from .series import singular_vectors
 
-FAMILIES = ("noise", "off", "on", "annealed")
 _ANNEALING_SWEEPS = 100
+_POLES = 6
 
 
 def _noise(machine: Machine, count: int) -> Tensor:
@@ -33,30 +37,58 @@ def _extreme(machine: Machine, count: int, on: bool) -> Tensor:
     return state if layer is machine.visible else machine.visible.draw(machine.visible_field(state))
 
 
-def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tensor:
-    """`count` visible states from several families in turn: noise, all off, all on, annealed, and data.
+def _poles(machine: Machine, count: int) -> Tensor:
+    """Far out along random mixtures of the weight's leading singular vectors, where separated modes lie."""
+    side = machine if machine.visible.levels else machine.transposed()
+    layer = side.visible
+    if layer.levels is None:
+        return _noise(machine, count)
+    vectors = singular_vectors(side.weight, _POLES)
+    mixture = vectors.new_empty(count, len(vectors)).normal_() ** 3  # one vector tends to dominate
+    direction = torch.nn.functional.normalize(mixture, dim=1) @ vectors
+    state = layer.draw(10 * layer.width**0.5 * direction - layer.natural)
+    return state if side is machine else machine.visible.draw(machine.visible_field(state))
 
-    If the machine's layers have a row for each chain, `count` is the number of those rows.
+
+def from_rows(data: Tensor, count: int) -> Tensor:
+    return data[torch.randint(len(data), (count,), device=data.device)]
+
+
+def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tensor:
+    """`count` visible states from several families: noise, all off, all on, annealed, poles, and data.
+
+    The first states take one family each, beginning with data. The rest choose theirs at random. If the
+    machine's layers have a row for each chain, `count` is the number of those rows.
     """
     machine = machine.detach()
-    families = len(FAMILIES) + (data is not None)
-    v = _noise(machine, count)
-    v[1::families] = _extreme(machine, count, on=False)[1::families]
-    v[2::families] = _extreme(machine, count, on=True)[2::families]
-    if count > 3:
-        members = _members(machine, slice(3, None, families))
-        v[3::families] = annealed(members, no_base(machine), len(v[3::families]), _ANNEALING_SWEEPS)
+    families: list[tuple[float, Callable[[Machine, int], Tensor]]] = [
+        (4, _noise),
+        (1, partial(_extreme, on=False)),
+        (1, partial(_extreme, on=True)),
+        (4, lambda members, size: annealed(members, no_base(machine), size, _ANNEALING_SWEEPS)),
+        (6, _poles),
+    ]
     if data is not None:
-        v[4::families] = data[torch.randint(len(data), (len(v[4::families]),), device=data.device)]
+        families.insert(0, (8, lambda members, size: from_rows(data, size).to(machine.weight)))
+    shares = torch.tensor([share for share, _ in families], dtype=torch.float32, device="cpu")
+    chosen = torch.multinomial(shares, count, replacement=True)
+    chosen[: len(families)] = torch.arange(len(families), device="cpu")[:count]
+    v = machine.weight.new_empty(count, machine.visible.size)
+    for number, (_, family) in enumerate(families[:count]):
+        chains = (chosen == number).nonzero()[:, 0].to(v.device)
+        v[chains] = family(of_chains(machine, chains), len(chains))
     return v
 
 
-def _members(machine: Machine, chains: slice) -> Machine:
-    visible, hidden = (
-        layer.map(lambda p: p[chains] if p.ndim > 1 and len(p) > 1 else p)
-        for layer in (machine.visible, machine.hidden)
-    )
-    return Machine(visible, hidden, machine.weight)
+def rows_for(tensor: Tensor, chains: Tensor) -> Tensor:
+    """These chains' rows of a parameter or mask, unless all chains share it."""
+    return tensor[chains] if tensor.ndim > 1 and len(tensor) > 1 else tensor
+
+
+def of_chains(machine: Machine, chains: Tensor) -> Machine:
+    """The machine of these chains."""
+    pick = partial(rows_for, chains=chains)
+    return Machine(machine.visible.map(pick), machine.hidden.map(pick), machine.weight)
 
 
 def annealed(machine: Machine, base: Base, count: int, sweeps: int) -> Tensor:

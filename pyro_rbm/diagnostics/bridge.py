@@ -1,0 +1,133 @@
+"""The one place that imports ArviZ. It serves version 0.23 and version 1."""
+
+import math
+import warnings
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..infer.run import Group, Run
+from ..infer.site_series import Functions
+from ..sampling.convergence import FEWEST_DRAWS
+from .runs import run_of
+
+_RANKED = 2**18  # draws of one series that ArviZ sorts
+_STAT_DIMENSIONS = {"swap_rate": ["rung_pair"], "beta": ["rung"]}
+
+
+@cache
+def _arviz() -> ModuleType:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces version 1, which is handled here
+        import arviz
+    return arviz
+
+
+def _is_legacy() -> bool:
+    return _arviz().__version__.startswith("0.")
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
+
+
+def _dataset(run: Run, variables: list[tuple[Group, str]], start: int, stop: int, compact: bool) -> Any:
+    import xarray
+
+    arrays, coordinates = {}, {"chain": np.arange(run.chains), "draw": np.arange(stop - start)}
+    for group, name in variables:
+        if name in arrays or run.first(group, name) > start:
+            continue
+        values, label = _array(run.joined(group, name, start, stop, compact)), name.replace("/", "_")
+        dimensions = [f"{label}_dim_{axis}" for axis in range(values.ndim - 2)]
+        if group == "stats":
+            dimensions = _STAT_DIMENSIONS.get(name, dimensions)
+        coordinates |= {dimension: np.arange(size) for dimension, size in zip(dimensions, values.shape[2:])}
+        if group == "sites" and (units := run.sites[name].units):
+            coordinates[dimensions[-1]] = np.array([str(unit) for unit in units])
+        arrays[label] = (("chain", "draw", *dimensions), values)
+    attributes = {
+        "inference_library": "pyro_rbm",
+        "sweeps_per_draw": run.sweeps,
+        "sample_dims": ["chain", "draw"],
+    }
+    return xarray.Dataset(arrays, coordinates, attributes)
+
+
+def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = False) -> Any:
+    """The draws in the installed ArviZ's container: `InferenceData` in 0.23, and a `DataTree` in 1.x.
+
+    | Group | Holds, with dimensions (chain, draw, ...) |
+    | --- | --- |
+    | `posterior` | the kept sites, and the series: `free_energy`, `energy`, mean activities, projections |
+    | `sample_stats` | the energies again, and the kernel's own figures, such as `swap_rate` and `round_trips` |
+    | `warmup_posterior`, `warmup_sample_stats` | the same for a warm-up that was kept |
+    | `constant_data` | `superchain`, which is equal for chains that shared a start |
+
+    >>> from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC
+    >>> mcmc = VectorizedMCMC(BlockGibbs(RBM(6, 4)), num_samples=50, num_chains=4)
+    >>> mcmc.run()
+    >>> to_arviz(mcmc).posterior["v"].shape
+    (4, 50, 6)
+
+    Args:
+        mcmc: A `VectorizedMCMC` or a `pyro.infer.MCMC` that has been run.
+        series: Further series by name, each a function from a dict of sites to one number for each draw.
+        compact: Keep binary draws as bytes, in a quarter of the memory. Beware that arithmetic on them wraps.
+    """
+    import xarray
+
+    run = run_of(mcmc, series)
+    posterior: list[tuple[Group, str]] = [("sites", name) for name in run.names("sites")]
+    posterior += [("series", name) for name in run.names("series")]
+    stats: list[tuple[Group, str]] = [("stats", name) for name in run.names("stats")]
+    stats += [("series", name) for name in run.names("series") if name in ("energy", "free_energy")]
+    groups = {
+        prefix + group: _dataset(run, variables, start, stop, compact)
+        for prefix, start, stop in (("", run.warmup, run.length), ("warmup_", 0, run.warmup))
+        for group, variables in (("posterior", posterior), ("sample_stats", stats))
+        if variables and stop > start
+    }
+    groups["constant_data"] = xarray.Dataset(
+        {"superchain": ("chain", run.superchains.numpy().copy())}, {"chain": np.arange(run.chains)}
+    )
+    return _arviz().InferenceData(**groups) if _is_legacy() else xarray.DataTree.from_dict(groups)
+
+
+def rhat_and_ess(values: Tensor) -> tuple[float, float]:
+    """ArviZ's rank R-hat and bulk ESS of a (chain, draw) series, or NaN where they are undefined.
+
+    Of a very large run they see evenly spaced chains, and the ESS is scaled to all of them.
+    """
+    some = _array(values[:: min(-(-values.numel() // _RANKED), max(len(values) // 16, 1))].double())
+    if some.shape[1] < FEWEST_DRAWS or not np.isfinite(some).all() or some.min() == some.max():
+        return math.nan, math.nan
+    with np.errstate(all="ignore"):
+        rhat = float(_arviz().rhat(some)) if len(some) > 1 else math.nan
+        return rhat, float(_arviz().ess(some)) * len(values) / len(some)
+
+
+def plot_ranks(values: Tensor, axes: Any) -> None:
+    """ArviZ's rank plot of a (chain, draw) series, on Matplotlib axes."""
+    import xarray
+
+    chains, draws = values.shape
+    data = xarray.Dataset(
+        {"series": (("chain", "draw"), _array(values.double()))},
+        {"chain": np.arange(chains), "draw": np.arange(draws)},
+    )
+    if _is_legacy():
+        _arviz().plot_rank(data, ax=axes, show=False)
+        return
+    canvas = xarray.DataTree.from_dict(
+        {
+            "/": xarray.Dataset({"figure": np.array(axes.figure, dtype=object)}),
+            "plot": xarray.Dataset({"series": np.array(axes, dtype=object)}),
+        }
+    )
+    collection = _arviz().PlotCollection(data, canvas, backend="matplotlib", aes={"color": ["chain"]})
+    _arviz().plot_rank(xarray.DataTree.from_dict({"posterior": data}), plot_collection=collection)

@@ -1,0 +1,135 @@
+"""Have these chains mixed, how long is their burn-in, and what should be done now?"""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ..infer.run import Run
+from ..infer.site_series import Functions, stacked
+from ..sampling.burn_in import BurnIn, burn_in_length
+from ..sampling.convergence import FEWEST_DRAWS, Findings, examine
+from . import wording
+from .bridge import rhat_and_ess
+from .report import Report, SeriesReport
+from .runs import run_of
+from .second_opinion import is_needed, second_opinion
+from .units import check_units
+
+_TRANSIENT = 0.1  # the share of the kept draws that may be visibly out of equilibrium
+_APART = 0.5  # a correlation across the run above which chains are taken to sit in different modes
+_UNCHECKED_CHAINS = 4
+
+
+def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
+    """Say whether the chains have mixed, how many sweeps of burn-in they need, and what to do now.
+
+    The verdict rests on a few series that expose slow modes, on every single unit that was kept, and, unless
+    the run had many dispersed starts of its own, on fresh chains that this call runs. It leaves the run and
+    Pyro's random numbers as they were.
+
+    >>> from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC
+    >>> mcmc = VectorizedMCMC(BlockGibbs(RBM(6, 4)), num_samples=100, num_chains=64)
+    >>> mcmc.run()
+    >>> diagnose(mcmc).converged
+    True
+
+    Args:
+        mcmc: A `VectorizedMCMC` or a `pyro.infer.MCMC` that has been run.
+        series: Further series by name. Each is a function from a dict of the kept sites, with shape
+            (draws, ...), to one number for each draw.
+    """
+    run = run_of(mcmc, series)
+    # A few kept draws are judged together with the end of a long warm-up.
+    recorded = max(run.first("series", name) for name in run.names("series"))
+    start = max(min(run.warmup, run.length // 2), recorded)
+    if run.length - start < FEWEST_DRAWS:
+        return Report(False, wording.size(run), wording.longer(run), problems=[wording.TOO_SHORT])
+    values = run.series(start)
+    findings, units = examine(stacked(values), run.superchains), check_units(run, start)
+    problems = wording.of_series(findings, list(values)) + wording.of_units(units, run)
+    notes, advice = wording.notes(run, units), wording.longer(run)
+    if units.stuck or _sit_apart(findings):
+        advice = wording.apart(run)
+    if units.not_finite or findings.failures["finite"].any():
+        advice = wording.NOT_FINITE
+
+    burn_in = None
+    if not wording.of_units(units, run) and (findings.passed or _settles_later(run, start)):
+        burn_in, kept = _burn_in(run), run.length - run.warmup
+        if problems or burn_in.seen - run.warmup > _TRANSIENT * kept:
+            problems.insert(0, wording.SHORT_WARMUP)
+            advice = wording.discard(run, burn_in.advised)
+    needed = burn_in.advised if burn_in and not run.dropped else None
+
+    if burn_in and is_needed(run):
+        if run.kernel:
+            half = max(run.length // 2 - start, 0) if problems else 0
+            opinion = second_opinion(run, run.kernel, {name: x[:, half:] for name, x in values.items()})
+            if opinion.mixed and not opinion.differing:
+                notes.append(wording.of_opinion(opinion))
+                needed = needed or opinion.burn_in
+            else:
+                problems.append(wording.of_opinion(opinion))
+                needed, advice = None, wording.apart(run)
+        elif run.chains < _UNCHECKED_CHAINS or _began_together(mcmc):
+            problems.append(wording.UNCHECKED)
+            needed, advice = None, wording.DISPERSE
+
+    time = float(findings.time.max())
+    thinning = None if problems else round(time) * run.sweeps
+    return Report(
+        converged=not problems,
+        run=wording.size(run),
+        advice=advice if thinning is None else wording.use(run, time, thinning),
+        burn_in=None if needed is None else math.ceil(needed) * run.sweeps,
+        autocorrelation_time=time * run.sweeps,
+        thinning=thinning,
+        problems=problems,
+        series={
+            name: _row(x[:, run.warmup - start :], findings, k, run)
+            for k, (name, x) in enumerate(values.items())
+        },
+        stuck_units=units.stuck,
+        saturated_units=units.saturated,
+        notes=notes,
+    )
+
+
+def _sit_apart(findings: Findings) -> bool:
+    remembered = findings.failures["memory"] | findings.failures["starts"]
+    return bool((remembered & (findings.persistence > _APART)).any())
+
+
+def _settles_later(run: Run, start: int) -> bool:
+    """Whether the second half of the run passes, although the stretch from `start` does not."""
+    half = run.length // 2
+    enough = start < half <= run.length - FEWEST_DRAWS
+    return enough and examine(stacked(run.series(half)), run.superchains).passed
+
+
+def _burn_in(run: Run) -> BurnIn:
+    whole = [name for name in run.names("series") if not run.first("series", name)]
+    return burn_in_length(stacked({name: run.joined("series", name, 0) for name in whole}))
+
+
+def _began_together(mcmc: Any) -> bool:
+    """Whether Pyro's driver gave all chains of another package's kernel the same start."""
+    workers = getattr(mcmc.sampler, "workers", None)
+    given = getattr(mcmc.sampler, "initial_params", None)
+    if workers is not None:  # parallel chains all get the last chain's start
+        return bool(given)
+    return bool(given) and all((values == values[0]).all() for values in given.values())
+
+
+def _row(values: Tensor, findings: Findings, column: int, run: Run) -> SeriesReport:
+    rhat, ess = rhat_and_ess(values)
+    return SeriesReport(
+        mean=float(values.double().mean()),
+        sd=float(values.double().std(correction=0)),
+        rhat=rhat,
+        nested_rhat=float(findings.nested_rhat[column]),
+        ess=ess,
+        time=float(findings.time[column]) * run.sweeps,
+        failed=tuple(check for check, failed in findings.failures.items() if failed[column]),
+    )

@@ -1,0 +1,113 @@
+"""The draws of either driver, in one form."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer import MCMC
+from torch import Tensor
+
+from .. import backends
+from ..infer.machine_sampler import series_of, tiled
+from ..infer.run import Run
+from ..infer.sampler import Draws, Site, Target, VectorizedKernel
+from ..infer.site_series import Functions, evaluated, merged, site_series
+from ..infer.vectorized import VectorizedMCMC
+from ..layers import Layer
+from ..sampling.draws import own_random_numbers
+from ..sampling.series import Watch
+
+_HELD = 2**21  # units whose series are computed at once
+
+
+def run_of(mcmc: Any, series: Functions | None = None) -> Run:
+    """The run of a `VectorizedMCMC` or of Pyro's `MCMC`, with the user's `series` computed from its sites."""
+    if not isinstance(mcmc, MCMC):
+        raise TypeError(
+            f"Expected a VectorizedMCMC or a pyro.infer.MCMC that has been run, not {type(mcmc).__name__}."
+        )
+    run = mcmc.finished if isinstance(mcmc, VectorizedMCMC) else _stock_run(mcmc)
+    if not series:
+        return run
+    if not run.names("sites"):
+        raise ValueError(
+            "This run kept no sites to compute series from. Pass series= to VectorizedMCMC instead."
+        )
+    stretches = []
+    for count, draws in run.stretches:
+        more = evaluated(series, draws.sites, run.sites) if draws.sites else {}
+        stretches.append((count, replace(draws, series=merged(draws.series, more))))
+    return replace(run, stretches=stretches)
+
+
+def _stock_run(mcmc: Any) -> Run:
+    if mcmc._samples is None:
+        raise RuntimeError("There are no draws yet. Call mcmc.run() first.")
+    samples = {name: values.detach() for name, values in mcmc.get_samples(group_by_chain=True).items()}
+    if not samples:
+        raise ValueError(
+            "This MCMC kept no sites. Drop save_params, or use VectorizedMCMC, which records series."
+        )
+    kernel, sites = None, {name: Site(x.shape[2:], x.dtype, x.dtype) for name, x in samples.items()}
+    if isinstance(mcmc.kernel, VectorizedKernel):
+        kernel = copy.copy(mcmc.kernel)
+        if not kernel.sites:  # it was set up only in the workers' processes
+            with own_random_numbers(next(iter(samples.values())).device), pyro.poutine.block():
+                kernel.setup(mcmc.warmup_steps, *mcmc._args, **mcmc._kwargs)
+        sites = kernel.sites
+        samples = {name: samples[name] for name in sites if name in samples}
+    target = kernel.target if kernel else None
+    has_layer = target and (target.visible in samples or target.hidden in samples)
+    series = _machine_series(target, samples) if target and has_layer else site_series(samples)
+
+    stats = {
+        name: torch.tensor([found[name] for found in mcmc._diagnostics])
+        for name, values in mcmc._diagnostics[0].items()
+        if kernel and name != "divergences" and isinstance(values, list)
+    }
+    if target is None and "divergences" in mcmc._diagnostics[0]:
+        stats["diverging"] = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool)
+        for chain, found in enumerate(mcmc._diagnostics):
+            stats["diverging"][chain, found["divergences"]] = True
+    run = Run(kernel, sites, torch.arange(mcmc.num_chains), dispersed=False, dropped=mcmc.warmup_steps)
+    run.add(mcmc.num_samples, Draws(samples, series, stats), warmup=False)
+    return run
+
+
+def layer_values(target: Target, sites: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """(v, h), each of shape (draws, rows, units), from draws of at least one of the two sites.
+
+    A layer that was not kept is drawn given the other.
+    """
+    machine = tiled(target, 1)[0]
+    v, h = (
+        sites[name].reshape(len(sites[name]), target.rows, -1).to(machine.weight) if name in sites else None
+        for name in (target.visible, target.hidden)
+    )
+
+    def drawn(side: int, layer: Layer, field: Tensor) -> Tensor:
+        mask, values = target.clamp[side], target.values[side]
+        return layer.draw(field) if mask is None or values is None else values.where(mask, layer.draw(field))
+
+    if v is None:
+        assert h is not None
+        v = drawn(0, machine.visible, machine.visible_field(h))
+    return v, drawn(1, machine.hidden, machine.hidden_field(v)) if h is None else h
+
+
+def _machine_series(target: Target, samples: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The series that a `MachineSampler` would have recorded."""
+    chains, count = next(iter(samples.values())).shape[:2]
+    machine, watch = tiled(target, 1)[0], Watch(target.machine.detach(), target.clamp)
+    flat = {name: values.flatten(0, 1) for name, values in samples.items()}
+    stride, parts = max(_HELD // (target.rows * sum(machine.weight.shape)), 1), []
+    with own_random_numbers(machine.weight.device):
+        for first in range(0, chains * count, stride):
+            v, h = layer_values(
+                target, {name: values[first : first + stride] for name, values in flat.items()}
+            )
+            seen = backends.observe(machine, v, h, None, watch.record(1))
+            parts.append(series_of(target, watch, {name: x.flatten(0, 1) for name, x in seen.items()}))
+    return {name: torch.cat([part[name] for part in parts]).view(chains, count) for name in parts[0]}

@@ -1,0 +1,82 @@
+"""Fresh chains from dispersed starts, for a run whose own starts cannot reveal a second mode."""
+
+from dataclasses import dataclass
+
+import pyro
+import torch
+from torch import Tensor
+
+from ..infer.run import Run, shared_starts, stretch_length
+from ..infer.sampler import VectorizedKernel
+from ..infer.site_series import site_series, stacked
+from ..sampling.burn_in import burn_in_length, until_converged
+from ..sampling.convergence import correlation_times, critical_value, standardized
+from ..sampling.draws import own_random_numbers
+
+_ENOUGH_STARTS, _ENOUGH_GENERAL_STARTS = 16, 4  # the second, where a step may be a whole NUTS trajectory
+_CHAINS, _FEWEST_CHAINS, _ROWS = 128, 16, 2**13
+_LEAST_BUDGET, _MOST_BUDGET = 256, 2**15  # steps
+_SAME = 0.1  # standard deviations
+_ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class Opinion:
+    chains: int
+    sweeps: int
+    mixed: bool
+    differing: tuple[str, ...] = ()  # the series on which the fresh chains and the run disagree
+    burn_in: float | None = None  # in draws
+
+
+def is_needed(run: Run) -> bool:
+    enough = _ENOUGH_STARTS if run.kernel and run.kernel.target else _ENOUGH_GENERAL_STARTS
+    return not run.dispersed or int(run.superchains.max()) + 1 < enough
+
+
+def _mean_and_error(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each series' mean, its variance, and the variance of that mean."""
+    time, precise = correlation_times(standardized(series))[0], series.double()
+    variance = precise.var((0, 1))
+    return precise.mean((0, 1)), variance, variance * time / series[..., 0].numel()
+
+
+def second_opinion(run: Run, kernel: VectorizedKernel, series: dict[str, Tensor]) -> Opinion:
+    """Run fresh chains until they pass the test, for a few times the run's length at most, and compare `series`."""
+    target = kernel.target
+    chains = min(max(_ROWS // target.rows, _FEWEST_CHAINS), _CHAINS) if target else _FEWEST_CHAINS
+    budget = min(max((8 if target else 2) * (run.dropped + run.length), _LEAST_BUDGET), _MOST_BUDGET)
+    from_sites = target is None or "energy" not in series
+    stride, stretches = stretch_length(kernel, chains), []
+
+    with (
+        own_random_numbers(next(iter(series.values())).device),
+        pyro.poutine.block(),
+        pyro.validation_enabled(False),
+    ):
+        starts, superchains = shared_starts(kernel, chains)
+        sampler, names = kernel.sampler(starts), []
+
+        def advance(steps: int) -> Tensor:
+            parts = []
+            for made in range(0, steps, stride):
+                count = min(stride, steps - made)
+                draws = sampler.advance(count, kernel.sites if from_sites or count == 1 else (), warmup=True)
+                found = draws.series | site_series(draws.sites) if from_sites else draws.series
+                names[:] = found
+                parts.append(stacked(found))
+            stretches.append(torch.cat(parts, 1))
+            return stretches[-1]
+
+        steps = until_converged(advance, superchains, budget)
+    if steps is None:
+        return Opinion(chains, budget * run.sweeps, mixed=False)
+
+    shared = [name for name in names if name in series]
+    ours = _mean_and_error(stacked({name: series[name] for name in shared}))
+    theirs = _mean_and_error(stretches[-1][..., [names.index(name) for name in shared]])
+    noise = critical_value(len(shared)) * (ours[2] + theirs[2]).sqrt()
+    limit = torch.maximum(noise, _SAME * theirs[1].sqrt()) + _ROUNDING * theirs[0].abs()
+    differing = tuple(name for name, far in zip(shared, (ours[0] - theirs[0]).abs() > limit) if far)
+    burn_in = burn_in_length(torch.cat(stretches, 1)).advised
+    return Opinion(chains, steps * run.sweeps, True, differing, burn_in)
