@@ -4,7 +4,11 @@ import pytest
 import torch
 
 # pytest imports every module here to look for doctests.
-collect_ignore = [] if find_spec("triton") else ["ahead_of_time.py", "kernel_checks.py", "interpreted.py"]
+collect_ignore = (
+    []
+    if find_spec("triton")
+    else ["ahead_of_time.py", "kernel_checks.py", "interpreted.py", "test_on_gpu.py"]
+)
 
 
 @pytest.fixture(autouse=True)

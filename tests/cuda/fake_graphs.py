@@ -10,25 +10,30 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyro_rbm.backends.cuda import graphs
 
 aten = torch.ops.aten
-# Reading a value, finding a shape from values, and making a tensor from host numbers.
-HOST_TRAFFIC = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.lift_fresh}
+HOST_TRAFFIC = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select}
 
 
 class NoHostTraffic(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         indexing = func.overloadpacket is aten.index
         masked = indexing and any(i is not None and i.dtype == torch.bool for i in args[1])
-        if masked or func.overloadpacket in HOST_TRAFFIC:
+        copied = func.overloadpacket is aten.lift_fresh and args[0].ndim  # a tensor made of host numbers
+        if masked or copied or func.overloadpacket in HOST_TRAFFIC:
             raise RuntimeError(f"{func} would make the host and the device wait for each other")
         return self.call(func, args, kwargs or {})
 
     def call(self, func, args, kwargs):
         return func(*args, **kwargs)
+
+
+def _frozen(tree):
+    """The same memory, with the shapes that it has now."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)
 
 
 class _Recorder(NoHostTraffic):
@@ -37,16 +42,18 @@ class _Recorder(NoHostTraffic):
         self.nodes, self.undo = nodes, []
 
     def call(self, func, args, kwargs):
+        if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace != "aten":
+            return func(*args, **kwargs)  # these launch nothing
         named = dict(zip((argument.name for argument in func._schema.arguments), args), **kwargs)
         written = [
             named.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write
         ]
-        self.undo += [(tensor, tensor.clone()) for tensor in tree_leaves(written) if tensor is not None]
+        self.undo += [
+            (_frozen(tensor), tensor.clone()) for tensor in tree_leaves(written) if tensor is not None
+        ]
         result = func(*args, **kwargs)
-        if written:
-            self.nodes.append(partial(func, *args, **kwargs))
-        elif not func.is_view and func.namespace == "aten":
-            self.nodes.append(lambda: self.refill(result, func(*args, **kwargs)))
+        node, outputs = partial(func, *_frozen(args), **_frozen(kwargs)), _frozen(result)
+        self.nodes.append(node if written else lambda: self.refill(outputs, node()))
         return result
 
     @staticmethod

@@ -5,14 +5,16 @@ from functools import partial
 
 import pytest
 import torch
+from contract import Contract
 from fake_graphs import FakeCuda
-from kernel_checks import EVERYTHING, KernelChecks, tiled
+from kernel_checks import EVERYTHING, TRAININGS, KernelChecks, tiled, trained
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
 from pyro_rbm.backends import Record
-from pyro_rbm.backends.cuda import graphs
+from pyro_rbm.backends.cuda import graphs, tiles
 from pyro_rbm.backends.cuda.chains import TritonChains
+from pyro_rbm.training import loop, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in (exp2|multiply)")  # saturated units
 
@@ -34,6 +36,42 @@ def cuda(monkeypatch):
     return fake
 
 
+class Interpreted(Contract):
+    backend = "triton"
+    chains = 4096
+    burn_in = 10
+
+    @pytest.fixture(autouse=True)
+    def tall_tiles(self, monkeypatch):
+        """The interpreter's time goes by the number of programs, so each one takes every chain."""
+
+        def rows(chains):
+            return max(tiles.power_of_two(chains), 16)
+
+        def product_tile(chains, inner, columns, extras=0):
+            return tiles.Tile(rows(chains), 64, 64, 4, 2).within(inner, columns)
+
+        pick_tile = tiles.pick_tile
+        monkeypatch.setattr(tiles, "product_tile", product_tile)
+        monkeypatch.setattr(tiles, "resident_tile", lambda chains, *sizes: {"ROWS": rows(chains)})
+        monkeypatch.setattr(tiles, "pick_tile", lambda *sizes: pick_tile(*sizes) | {"ROWS": self.chains})
+
+
+class TestResident(Interpreted):
+    pass
+
+
+class TestTiled(Interpreted):
+    @pytest.fixture(autouse=True)
+    def nothing_fits_on_chip(self, monkeypatch):
+        tiled(monkeypatch)
+
+    @pytest.mark.parametrize(("visible", "hidden"), [("mixed", "gaussian"), ("table", "categorical")])
+    def test_one_sweep_and_the_stationary_law(self, visible, hidden):
+        """Every family once: the kernels share their draw, and are tested to draw alike."""
+        super().test_one_sweep_and_the_stationary_law(visible, hidden)
+
+
 class TestKernels(KernelChecks):
     device = "cpu"
 
@@ -51,6 +89,19 @@ class TestKernels(KernelChecks):
         expected, cuda = records(), request.getfixturevalue("cuda")
         torch.testing.assert_close(records(), expected, rtol=0, atol=0)
         assert [graph.replays for graph in cuda.graphs] == [4, 1]
+
+    @pytest.mark.parametrize("name", TRAININGS)
+    def test_replayed_training_equals_eager_training(self, monkeypatch, request, name):
+        class AsOnGpu(trainer.Trainer):
+            def __init__(self, *args):
+                super().__init__(*args)
+                self.capturable, self.optimizer.param_groups[0]["lr"] = True, torch.zeros(())
+
+        monkeypatch.setattr(trainer, "_COMPLETION_SWEEPS", 1)
+        expected, cuda = trained(name, "cpu"), request.getfixturevalue("cuda")
+        monkeypatch.setattr(loop, "Trainer", AsOnGpu)
+        torch.testing.assert_close(trained(name, "cpu"), expected)
+        assert [graph.replays for graph in cuda.graphs] == [2, 2]
 
     def test_offsets_past_two_to_the_31(self, monkeypatch, tmp_path):
         """The last program of 2**27 + 16 chains, whose states lie in sparse files."""

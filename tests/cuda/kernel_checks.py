@@ -1,5 +1,7 @@
 """What the Triton back end promises beyond the contract. It runs in the interpreter and on a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -8,7 +10,17 @@ from fake_graphs import NoHostTraffic
 from oracle import SIGNIFICANCE, chi_square, random_rbm
 from scipy import stats
 
-from pyro_rbm import BernoulliLayer, CategoricalLayer, GaussianLayer, SpinLayer
+from pyro_rbm import (
+    CD,
+    PCD,
+    BernoulliLayer,
+    CategoricalLayer,
+    GaussianLayer,
+    SpinLayer,
+    fit,
+    sample,
+    use_backend,
+)
 from pyro_rbm.backends import Base, Clamp, Record, observe
 from pyro_rbm.backends.cuda import chains as chains_module
 from pyro_rbm.backends.cuda import noise, tiles
@@ -47,6 +59,26 @@ def tiled(monkeypatch, tile=None):
         monkeypatch.setattr(
             tiles, "product_tile", lambda chains, inner, columns, extras=0: tile.within(inner, columns)
         )
+
+
+TRAININGS = {
+    "cd": ("bernoulli", "bernoulli", CD(1), False),
+    "pcd on a table with gaps": ("table", "bernoulli", PCD(2, restart=0.3), True),
+    "gaussian hidden units": ("spin", "gaussian", PCD(1, chains=3), False),
+}
+
+
+def trained(name, device):
+    """The parameters after updates on batches of two sizes, at a falling rate."""
+    visible, hidden, method, gaps = TRAININGS[name]
+    torch.manual_seed(0)
+    rbm = random_rbm(visible, hidden, spread=0.3)
+    data = sample(rbm, 11, progress=False)
+    if gaps:
+        data[::3, 0] = torch.nan
+    with use_backend("triton"):
+        fit(rbm.to(device), data, method=method, epochs=5, batch_size=6, learning_rate=0.05, progress=False)
+    return rbm.state_dict()
 
 
 class KernelChecks:
@@ -118,13 +150,15 @@ class KernelChecks:
             assert torch.equal(draws(count, Tiled), expected[:count])
 
     @pytest.mark.parametrize("clamp_hidden", [False, True])
-    def test_records_describe_the_state_across_tiles(self, monkeypatch, clamp_hidden):
+    @pytest.mark.parametrize("hidden", [discrete(55), [BernoulliLayer(55), SpinLayer(20)]])
+    def test_records_describe_the_state_across_tiles(self, monkeypatch, hidden, clamp_hidden):
         tiled(monkeypatch, tiles.Tile(16, 64, 64, 4, 2))
-        machine = self.machine([GaussianLayer(22), *discrete(31)], discrete(55))
+        machine = self.machine([GaussianLayer(22), *discrete(31)], hidden)
         chains = self.loaded(machine, 19, clamp_hidden)
-        kept = chains.run(2, torch.rand(2, 19, device=self.device), EVERYTHING)
-        for name, value in observe(chains.machine, *chains.state(), chains.base, EVERYTHING).items():
-            torch.testing.assert_close(kept[name][:, 0], value, rtol=1e-5, atol=1e-4)
+        record = replace(EVERYTHING, every=1, probes=(machine.weight.T[:3], machine.weight[:0]))
+        kept = chains.run(2, torch.rand(2, 19, device=self.device), record)
+        for name, value in observe(chains.machine, *chains.state(), chains.base, record).items():
+            torch.testing.assert_close(kept[name][:, 1], value, rtol=1e-5, atol=1e-4)
 
     @pytest.mark.parametrize("resident", [False, True])
     def test_a_run_can_be_cut_anywhere(self, monkeypatch, resident):

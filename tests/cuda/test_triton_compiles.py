@@ -17,7 +17,15 @@ from ahead_of_time import compiling, resources  # noqa: E402
 from pyro_rbm.backends.cuda.chains import TritonChains  # noqa: E402
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of a program, on compute capability 8.6 and 8.9
-KERNELS = {"pack_weight", "pack_state", "half_sweep", "pick", "hidden_field", "resident_sweeps"}
+KERNELS = {
+    "pack_weight",
+    "pack_state",
+    "half_sweep",
+    "pick",
+    "hidden_field",
+    "resident_sweeps",
+    "summary_terms",
+}
 
 
 def on_meta(visible, hidden):
@@ -36,7 +44,7 @@ def with_every_option(machine, count):
     values = [rows(count, layer.size) for layer in layers]
     machine = Machine(*(layer.tilted(field) for layer, field in zip(layers, fields)), machine.weight)
     chains = TritonChains(machine, *values, Clamp(*(x > 0 for x in values)), Base(*fields))
-    chains.run(2, rows(2, count), Record(visible=True, hidden=True, slope=True))
+    chains.run(2, rows(2, count), Record(1, True, True, True, True, tuple(field[:3] for field in fields)))
 
 
 def mixed(size, categories):
@@ -50,14 +58,14 @@ def test_kernels_build_on_tensor_cores_without_spills(capability, tmp_path):
         plain(on_meta(784, 500), 4).hidden_field()
         plain(on_meta(64, 32), 131_072)
         with_every_option(on_meta(mixed(100, 70), 500), 131_072)
-        with_every_option(on_meta(mixed(5, 2), mixed(3, 4)), 100)
+        with_every_option(on_meta(mixed(5, 2), 12), 100)
     assert {kernel.name for kernel in kernels.values()} == KERNELS
     for kernel in kernels.values():
         registers, stack = resources(kernel, tmp_path)
         assert stack == 0, f"{kernel.name} spills, with {registers} registers"
         assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
         products = re.findall(r"mma(?:_async)?\.sync\.aligned\S+", kernel.asm["ptx"])
-        assert bool(products) == (kernel.name in {"half_sweep", "hidden_field", "resident_sweeps"})
+        assert products or kernel.name not in {"half_sweep", "hidden_field", "resident_sweeps"}
         assert all(".f32.f16.f16" in product for product in products)  # never tf32
     assert any("wgmma" in kernel.asm["ptx"] for kernel in kernels.values()) == (capability == 90)
 

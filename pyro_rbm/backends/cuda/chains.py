@@ -1,6 +1,5 @@
 """Chains on a CUDA device. Nothing here waits for the device, so all of it can run inside a graph capture."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from .draws import Schedule
 from .engines import Plan, engine
 from .graphs import Replays
 from .sides import Side, packed
+from .summaries import can_summarize, summarize
 
 _INTERPRETED = not isinstance(tiled.half_sweep, triton.JITFunction)
 _TAPED = 2**24  # numbers recorded in one stretch
@@ -100,7 +100,7 @@ class TritonChains(Chains):
 
     def state(self) -> tuple[Tensor, Tensor]:
         if self._moved:
-            return self._visible.current(), self._hidden.current()
+            return self._visible.values(self._visible.state), self._hidden.values(self._hidden.state)
         v, h = (
             self.machine.weight.new_zeros(self.count, side.layer.size) if side.start is None else side.start
             for side in (self._visible, self._hidden)
@@ -164,8 +164,14 @@ class TritonChains(Chains):
         if not draws:
             return {}
         seen = {"slope": plan.schedule.slopes[:draws].sum(1)} if record.slope else {}
-        tapes = (self._visible, plan.visible), (self._hidden, plan.hidden)
-        values = [side.values(tape[:draws]) for side, tape in tapes if tape is not None]
-        if values:  # if there is only one, the other is not looked at
-            seen |= observe(self.machine, values[0], values[-1], self.base, replace(record, slope=False))
-        return seen
+        sides = self._visible, self._hidden
+        v, h = (tape and tape._replace(limbs=tape.limbs[:draws]) for tape in (plan.visible, plan.hidden))
+        for name, side, tape in zip(("visible", "hidden"), sides, (v, h)):
+            if tape and getattr(record, name):
+                seen[name] = side.values(tape, side.layer.storage or torch.float32)
+        if not (v and h and (record.energies or record.probes)):
+            return seen
+        if can_summarize(self._hidden, record):
+            return seen | summarize(sides, (v, h), self.engine.weight, record)
+        rest = Record(energies=record.energies, probes=record.probes)
+        return seen | observe(self.machine, sides[0].values(v), sides[1].values(h), None, rest)

@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from .. import units
+from .limbs import State, write
 from .noise import coin, gumbel, normal, uniform, words
 
 SPIN = tl.constexpr(units.SPIN)
@@ -54,7 +55,7 @@ def table(law: Law, values: tensor, STRIDE: tl.constexpr, rows: tensor, columns:
 
 
 @triton.jit
-def _choose(law: Law, columns: tensor, KIND: tl.constexpr, these: tensor, others: tensor) -> tensor:
+def choose(law: Law, columns: tensor, KIND: tl.constexpr, these: tensor, others: tensor) -> tensor:
     if law.kinds is not None:
         these = tl.where(tl.load(law.kinds + columns) == KIND, these, others)
     return these
@@ -86,11 +87,11 @@ def draw(
     u = uniform(words(seed, sweep, rows, first, LAYER, field.shape[1]))
     new, scores = coin(x, u).to(tl.float32), x
     if (law.families >> SPIN) & 1:
-        new = _choose(law, columns, SPIN, tl.where(coin(2.0 * x, u), 1.0, -1.0), new)
+        new = choose(law, columns, SPIN, tl.where(coin(2.0 * x, u), 1.0, -1.0), new)
     if (law.families >> GAUSSIAN) & 1:
-        new = _choose(law, columns, GAUSSIAN, x + normal(u), new)
+        new = choose(law, columns, GAUSSIAN, x + normal(u), new)
     if (law.families >> CATEGORICAL) & 1:
-        new, scores = _choose(law, columns, CATEGORICAL, tl.zeros_like(x), new), x + gumbel(u)
+        new, scores = choose(law, columns, CATEGORICAL, tl.zeros_like(x), new), x + gumbel(u)
     return new, scores
 
 
@@ -109,7 +110,7 @@ def due(schedule: Schedule, offset: tensor, every: tensor) -> Any:
 
 
 @triton.jit
-def keep(tape: tensor, PADDED: tl.constexpr, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
-    """Write statistics to a tape of shape (draws * chains, PADDED), if there is one."""
+def keep(tape: State, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
+    """Write statistics to a tape, if there is one. It has a row for each (draw, chain)."""
     if tape is not None:
-        tl.store(tape + rows * PADDED + columns, x.to(tape.dtype.element_ty), mask)
+        write(tape, rows, columns, x, mask)

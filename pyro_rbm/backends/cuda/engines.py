@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from . import tiles
 from .draws import Schedule
 from .graphs import Replays
-from .limbs import Weight
+from .limbs import State, Weight
 from .resident import resident_sweeps
 from .sides import Side
 from .tiled import half_sweep, pick
@@ -21,8 +20,8 @@ class Plan:
 
     schedule: Schedule
     every: int
-    visible: Tensor | None  # tapes
-    hidden: Tensor | None
+    visible: State | None  # tapes
+    hidden: State | None
     replays: Replays
 
 
@@ -78,7 +77,7 @@ class _Half:
             self.pick_options = {"SLOT": self.end, **shape, **tiles.FUSED}
             self.end += tiles.ceil_div(spans, shape["UNITS"])
 
-    def launch(self, weight: Weight, plan: Plan, tape: Tensor | None, offset: int) -> None:
+    def launch(self, weight: Weight, plan: Plan, tape: State | None, offset: int) -> None:
         target = self.target
         shared = (target.drawn, target.law, plan.schedule, tape, self.scratch, self.count, plan.every, offset)
         half_sweep[self.grid](self.source.state, weight, *shared, **self.options)

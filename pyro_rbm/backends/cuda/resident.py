@@ -43,8 +43,8 @@ def resident_sweeps(
     visible_law: Law,
     hidden_law: Law,
     schedule: Schedule,
-    visible_tape: tensor,
-    hidden_tape: tensor,
+    visible_tape: State,
+    hidden_tape: State,
     chains: tensor,
     every: tensor,
     sweeps: tensor,
@@ -70,8 +70,8 @@ def resident_sweeps(
 
         recorded, number = due(schedule, offset, every)
         if recorded:
-            keep(visible_tape, visible.padded, number * chains + down, vs, v, mask)
-            keep(hidden_tape, hidden.padded, number * chains + down, hs, h, mask)
+            keep(visible_tape, number * chains + down, vs, v, mask)
+            keep(hidden_tape, number * chains + down, hs, h, mask)
             if schedule.slopes is not None:
                 slope = tl.sum(rates(visible_law, field, down, vs, False) * v, 1)
                 slope += tl.sum(rates(hidden_law, up, down, hs, True) * h, 1)

@@ -105,22 +105,18 @@ class Side:
         families = (law.families.value >> GAUSSIAN).bit_count() + (law.kinds is not None)
         return tables + families + 2 * (self.clamp is not None)
 
-    def values(self, statistics: Tensor) -> Tensor:
-        """The values of padded statistics. Clamped units come back to the last bit."""
-        values = self.layer.value(statistics[..., : self.layer.width].float()).contiguous()
-        return values if self.clamp is None or self.start is None else values.where(~self.clamp, self.start)
+    def values(self, state: State, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A copy of the values in a state or a tape. Clamped units come back to the last bit."""
+        statistics = state.limbs[..., : self.layer.width]
+        if state.wide:
+            coarse = state.limbs[..., self.padded : self.padded + self.layer.width]
+            statistics = statistics.float().add_(coarse, alpha=COARSE.value)
+        values = self.layer.value(statistics if state.gain is None else statistics.mul_(state.gain))
+        if self.clamp is not None and self.start is not None:
+            values = torch.where(self.clamp, self.start, values)
+        return values.to(dtype).contiguous()
 
-    def current(self) -> Tensor:
-        fine = self.state.limbs[:, : self.layer.width]
-        if not self.state.wide:
-            return self.values(fine)
-        coarse = self.state.limbs[:, self.padded : self.padded + self.layer.width]
-        statistics = fine.float().add_(coarse, alpha=COARSE.value)
-        return self.values(statistics if self.state.gain is None else statistics.mul_(self.state.gain))
-
-    def tape(self, draws: int) -> Tensor:
-        """Room for the statistics of `draws` draws."""
-        limbs = self.state.limbs
-        return limbs.new_empty(
-            draws, len(limbs), self.padded, dtype=torch.float32 if self.wide else torch.int8
-        )
+    def tape(self, draws: int) -> State:
+        """Room for `draws` draws of every chain."""
+        limbs, pitch = self.state.limbs, self.padded * (1 + self.wide)
+        return self.drawn._replace(limbs=limbs.new_empty(draws, len(limbs), pitch), pitch=constexpr(pitch))

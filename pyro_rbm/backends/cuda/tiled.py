@@ -15,7 +15,7 @@ def half_sweep(
     target: State,
     law: Law,
     schedule: Schedule,
-    tape: tensor,
+    tape: State,
     scratch: tensor,
     chains: tensor,
     every: tensor,
@@ -41,7 +41,7 @@ def half_sweep(
 
     recorded, number = due(schedule, offset, every)
     if recorded:
-        keep(tape, target.padded, number * chains + down, across, new, mask)
+        keep(tape, number * chains + down, across, new, mask)
         if schedule.slopes is not None:
             rate = rates(law, field, down, across, UP)
             slot = number * schedule.slots + SLOT + first // COLUMNS
@@ -55,7 +55,7 @@ def pick(
     target: State,
     law: Law,
     schedule: Schedule,
-    tape: tensor,
+    tape: State,
     scratch: tensor,
     chains: tensor,
     every: tensor,
@@ -89,7 +89,7 @@ def pick(
     write(target, down, winner, one, mask)
     recorded, number = due(schedule, offset, every)
     if recorded:
-        keep(tape, target.padded, number * chains + down, winner, one, mask)
+        keep(tape, number * chains + down, winner, one, mask)
         if schedule.slopes is not None:
             rate = tl.load(line + target.padded + winner, mask, 0.0)
             slot = number * schedule.slots + SLOT + first // UNITS

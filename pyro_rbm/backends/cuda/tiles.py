@@ -11,6 +11,7 @@ FUSED: Options = {"enable_fp_fusion": True}  # Triton warns unless it is told, a
 
 _FULL = 128  # programs that about fill a large GPU
 _RESIDENT_WEIGHTS = 128 * 64
+_RESIDENT_EXTRAS = 10
 _RESIDENT_SPANS = 16  # the resident kernel goes through categorical units one by one
 
 
@@ -73,8 +74,8 @@ def pick_tile(units: int, most: int) -> Options:
 
 def fits_on_chip(visible: int, hidden: int, spans: int, extras: int) -> bool:
     """Whether one program of the resident kernel can hold the model."""
-    weights = visible * hidden * (2 if extras > 4 else 1)
-    return max(visible, hidden) <= 128 and weights <= _RESIDENT_WEIGHTS and spans <= _RESIDENT_SPANS
+    small = max(visible, hidden) <= 128 and visible * hidden <= _RESIDENT_WEIGHTS // (2 if extras > 4 else 1)
+    return small and spans <= _RESIDENT_SPANS and extras <= _RESIDENT_EXTRAS
 
 
 def resident_tile(chains: int, visible: int, hidden: int, extras: int) -> Options:

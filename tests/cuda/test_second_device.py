@@ -1,0 +1,20 @@
+"""No call makes a tensor on the wrong device."""
+
+import pytest
+import torch
+from device_checks import DeviceChecks
+from fake_device import second_device
+
+
+class TestSecondDevice(DeviceChecks):
+    @pytest.fixture
+    def device(self):
+        with second_device() as device:
+            yield device
+
+    def test_the_stand_in_refuses_what_cuda_refuses(self, device):
+        here, there = torch.ones(2), torch.tensor([1.0, 2.0], device=device)
+        assert (there * here[0])[here.long()].tolist() == [2, 2]
+        for mistake in (lambda: here + there, lambda: here[there.long() - 1], lambda: here[0].add_(there[0])):
+            with pytest.raises(RuntimeError, match="two devices"):
+                mistake()
