@@ -12,7 +12,7 @@ from ..sampling.starts import dispersed
 from .ancestral import AncestralSampler
 from .kernel import Kernel
 from .machine_sampler import MachineSampler, tiled
-from .node import refusal
+from .plan import Plan
 from .reading import Reading, check_repeatable, read
 from .replay import forward_pass
 from .sampler import Sampler, Target
@@ -72,9 +72,9 @@ class BlockGibbs(Kernel):
         self._prepared = (reading, None if target else self.plan(reading))
         self.sites, self.target = sites, target
 
-    def plan(self, reading: Reading) -> Any:
+    def plan(self, reading: Reading) -> Plan:
         """How to move a model that is not one RBM."""
-        raise refusal(reading.core[-1].name, "makes the posterior other than one RBM.")
+        return Plan(reading, describe(reading, self.model))
 
     def lookahead(self) -> int:
         if self.target is None:

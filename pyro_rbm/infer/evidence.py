@@ -7,6 +7,7 @@ import pyro
 import torch
 from torch import Tensor, distributions
 
+from ..data.arrays import as_tensor
 from ..layers import CategoricalLayer, GaussianLayer, Layer
 from ..machine import Machine
 from .node import Unwrapped, refusal
@@ -41,7 +42,8 @@ def evidence(name: str, likelihood: Callable[[Tensor], Any], units: Tensor, obs:
         units: The value of an RBM's visible or hidden site, just as `pyro.sample` returned it.
         obs: Shape `(..., units)`. NaN marks a unit with no observation.
     """
-    each = _per_unit(likelihood(units))
+    floats = units if units.is_floating_point() else units.to(torch.get_default_dtype())
+    each = _per_unit(likelihood(floats))
     if each.event_shape or each.batch_shape[-1:] != units.shape[-1:]:
         raise refusal(
             name,
@@ -49,7 +51,7 @@ def evidence(name: str, likelihood: Callable[[Tensor], Any], units: Tensor, obs:
             f"one of shape {tuple(each.batch_shape + each.event_shape)}. Use pyro.sample for other likelihoods.",
         )
     if obs is not None:
-        obs = torch.as_tensor(obs).to(units)
+        obs = as_tensor(obs, floats, "obs")
         known = ~obs.isnan()
         obs = torch.where(known, obs, _inside(each.support, obs))
         each = each.mask(known)

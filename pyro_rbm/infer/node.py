@@ -62,6 +62,7 @@ class Node:
         hidden_of: The RBM site whose hidden layer it is.
         evidence_for: The site on whose units it is declared to be evidence, and what it says of each.
         bounded_by: The sites that its support depends on.
+        stand_in: What the model got from the site, or None if that is computed from other sites.
     """
 
     name: str
@@ -75,6 +76,7 @@ class Node:
     hidden_of: str | None = None
     evidence_for: tuple[str, Tensor] | None = None
     bounded_by: frozenset[str] = frozenset()
+    stand_in: Tensor | None = None
 
     @property
     def is_latent(self) -> bool:

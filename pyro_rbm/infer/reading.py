@@ -166,7 +166,8 @@ class _Reader(Messenger):
             value, free = self._value(msg, fn)
             weighted = not torch.as_tensor(fn.scale == 1).all() or not (fn.mask is None or fn.mask.all())
         weighted = weighted or self._varies(fn.scale, fn.mask)
-        log_prob = fn.base.log_prob(value)
+        is_rbm = isinstance(fn.base, RBMDistribution)
+        log_prob = fn.base.machine.free_energy(value) if is_rbm else fn.base.log_prob(value)
         inherited = frozenset(label for label in dependence.of(raw) if not label.startswith(RAW))
         parents = dependence.of(log_prob, fn.scale, fn.mask) | inherited | dependence.escaped
         plates = {frame.name: frame.dim for frame in msg["cond_indep_stack"] if frame.vectorized}
@@ -175,7 +176,10 @@ class _Reader(Messenger):
             _check_weights(node, log_prob.shape)
             self._find_layer(node)
             keep_shape = isinstance(raw, Tensor) and free is False and raw.shape[-1:] == value.shape[-1:]
-            handed = raw.to(value).clone() if keep_shape else value.clone()
+            handed = (
+                (raw if raw.dtype == torch.long else raw.to(value)).clone() if keep_shape else value.clone()
+            )
+            node.stand_in = None if inherited else handed.clone()
         if DECLARATION in msg["infer"] and free is False:
             self._summarize(node, *msg["infer"][DECLARATION])
         dependence.mark(handed, inherited | {name})
@@ -203,18 +207,16 @@ class _Reader(Messenger):
             filler = msg["fn"].expand(value.shape[: value.ndim - msg["fn"].event_dim]).sample()
             value = torch.where(missing, filler, value)
         if layer is None and value.numel():
-            self._check_support(name, fn, value)
+            self._check_support(name, fn, value, strict=bool(missing.any()))
         return value, (True if missing.all() else missing) if missing.any() else False
 
-    def _check_support(self, name: str, fn: Unwrapped, value: Tensor) -> None:
+    def _check_support(self, name: str, fn: Unwrapped, value: Tensor, strict: bool) -> None:
         support = fn.base.support
-        if (
-            constraints.is_dependent(support)
-            or self._bounded_by(fn)
-            or not vars(fn.base).get("_validate_args", 1)
-        ):
+        if constraints.is_dependent(support) or self._bounded_by(fn):
             return
-        if support is constraints.boolean and self.allow.soft:
+        if not (strict or vars(fn.base).get("_validate_args", True)):
+            return
+        if support is constraints.boolean and self.allow.soft and not strict:
             support = constraints.unit_interval
         inside = support.check(value)
         if not (inside if fn.mask is None else inside | ~fn.mask).all():

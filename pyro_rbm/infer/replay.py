@@ -1,6 +1,8 @@
 """Run a model that was written for one chain at the values of many."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -37,8 +39,8 @@ class _Replay(Messenger):
         elif name in self.draw:
             drawn = msg["fn"].expand(node.value.shape[: node.value.ndim - node.event_dim]).sample()
             msg["value"] = drawn if node.free is True else torch.where(node.free, drawn, node.value)
-        elif node.is_latent or (node.layer is not None and not node.parents & self.values.keys()):
-            msg["value"] = node.value.clone()
+        elif node.stand_in is not None:
+            msg["value"] = node.stand_in.clone()
         msg["done"] = True
         self.messages[name] = {**msg, "value": self.values.get(name, msg["value"])}
 
@@ -71,14 +73,18 @@ class OverChains:
         count = len(tree_leaves(values)[0])
         if count > 1 and self.vectorized:
             try:
-                pieces = [
-                    self.mapped(tree_map(lambda x, at=at: x[at : at + self.batch], values))
-                    for at in range(0, count, self.batch)
-                ]
+                with warnings.catch_warnings():
+                    warnings.filterwarnings(
+                        "ignore", "There is a performance drop"
+                    )  # it loops over that step
+                    pieces = [
+                        self.mapped(tree_map(itemgetter(slice(at, at + self.batch)), values))
+                        for at in range(0, count, self.batch)
+                    ]
                 return pieces[0] if len(pieces) == 1 else tree_map(lambda *x: torch.cat(x), *pieces)
             except (RuntimeError, TypeError, NotImplementedError):
                 self.vectorized = False  # an error of the model's own comes again below
-        results = [self.function(tree_map(lambda x, i=i: x[i], values)) for i in range(count)]
+        results = [self.function(tree_map(itemgetter(i), values)) for i in range(count)]
         return tree_map(lambda *x: torch.stack(x), *results)
 
 

@@ -11,6 +11,19 @@ from .reading import Reading
 from .sampler import Target
 
 
+def by_row(tensor: Tensor, plates: torch.Size, event_dim: int = 1) -> Tensor:
+    """`tensor` with no batch dimension if all rows share it, and otherwise with one, of all the rows."""
+    event = tensor.shape[-event_dim:]
+    shared = tensor.numel() == event.numel()
+    return tensor.reshape(event) if shared else tensor.expand(plates + event).reshape(-1, *event)
+
+
+def flattened(machine: Machine, plates: torch.Size) -> Machine:
+    """A batch of machines in the form that back ends take."""
+    visible, hidden = (layer.map(lambda t: by_row(t, plates)) for layer in (machine.visible, machine.hidden))
+    return Machine(visible, hidden, by_row(machine.weight, plates, event_dim=2))
+
+
 def as_target(reading: Reading) -> Target | None:
     """The RBM that the sites which are not ancestral follow, with copies of the parameters, if there is one."""
     latent = reading.latent
@@ -44,23 +57,18 @@ def as_target(reading: Reading) -> Target | None:
                 )
         machine = machine.transposed()
     plates = visible.value.shape[:-1]
-
-    def by_row(tensor: Tensor) -> Tensor:
-        shared = tensor.shape[:-1].numel() == 1
-        return tensor.reshape(-1) if shared else tensor.expand(*plates, -1).reshape(plates.numel(), -1)
-
     masks = [_known(node) for node in (visible, hidden)]
     values = [
         None if node is None or mask is None else node.value.reshape(plates.numel(), -1)
         for node, mask in zip((visible, hidden), masks)
     ]
     return Target(
-        Machine(machine.visible.map(by_row), machine.hidden.map(by_row), machine.weight.contiguous()),
+        flattened(machine, plates),
         visible.name,
         hidden.name if hidden else None,
         visible.fn.base.temperature,
         plates.numel(),
-        Clamp(*(None if mask is None else by_row(mask) for mask in masks)),
+        Clamp(*(None if mask is None else by_row(mask, plates) for mask in masks)),
         (values[0], values[1]),
     )
 
