@@ -130,4 +130,6 @@ def plot_ranks(values: Tensor, axes: Any) -> None:
         }
     )
     collection = _arviz().PlotCollection(data, canvas, backend="matplotlib", aes={"color": ["chain"]})
-    _arviz().plot_rank(xarray.DataTree.from_dict({"posterior": data}), plot_collection=collection)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # about ArviZ's own use of xarray
+        _arviz().plot_rank(xarray.DataTree.from_dict({"posterior": data}), plot_collection=collection)

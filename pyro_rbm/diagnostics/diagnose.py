@@ -68,7 +68,7 @@ def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
             opinion = second_opinion(run, run.kernel, {name: x[:, half:] for name, x in values.items()})
             if opinion.mixed and not opinion.differing:
                 notes.append(wording.of_opinion(opinion))
-                needed = needed or opinion.burn_in
+                needed = max(needed or 0, opinion.burn_in)
             else:
                 problems.append(wording.of_opinion(opinion))
                 needed, advice = None, wording.apart(run)
@@ -76,6 +76,9 @@ def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
             problems.append(wording.UNCHECKED)
             needed, advice = None, wording.DISPERSE
 
+    rows = {
+        name: _row(x[:, run.warmup - start :], findings, k, run) for k, (name, x) in enumerate(values.items())
+    }
     time = float(findings.time.max())
     thinning = None if problems else round(time) * run.sweeps
     return Report(
@@ -86,13 +89,10 @@ def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
         autocorrelation_time=time * run.sweeps,
         thinning=thinning,
         problems=problems,
-        series={
-            name: _row(x[:, run.warmup - start :], findings, k, run)
-            for k, (name, x) in enumerate(values.items())
-        },
+        series=rows,
         stuck_units=units.stuck,
         saturated_units=units.saturated,
-        notes=notes,
+        notes=notes + wording.of_rhat(rows) * (not problems),
     )
 
 

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api import machine_of
 from ..data.rows import Rows
 from ..distribution import RBMDistribution
 from ..layers import Layer
 from ..layers.base import positive_count
 from ..machine import Machine
 from ..memory import require_memory
-from ..models.rbm import RBM
+from ..models.rbm import RBM, machine_of
 from ..partition.enumeration import all_states, state_count
 
 MOST_PAIRS = 2**26  # of a visible and a hidden state
@@ -136,7 +135,7 @@ class ExactMixing:
 def exact_mixing(model: RBM | RBMDistribution) -> ExactMixing:
     """The exact transition matrix, spectral gap and distance to equilibrium of a small, discrete model.
 
-    >>> from pyro_rbm import RBM
+    >>> from pyro_rbm import RBM, machine_of
     >>> mixing = exact_mixing(RBM.from_weights([[8.0]], [-4.0], [-4.0]))
     >>> round(mixing.spectral_gap, 4), mixing.mixing_time(start=[0])
     (0.0707, 32)

@@ -58,7 +58,8 @@ class Report:
     saturated_units: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def _headline(self) -> str:
+    @property
+    def headline(self) -> str:
         return f"{'Converged' if self.converged else 'Not converged'}: {self.run}."
 
     def _lines(self) -> list[tuple[str, str]]:
@@ -84,7 +85,7 @@ class Report:
         )
 
     def __repr__(self) -> str:
-        text = [self._headline(), ""]
+        text = [self.headline, ""]
         for label, line in self._lines():
             text.append(
                 textwrap.fill(line, _WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11)
@@ -113,7 +114,7 @@ class Report:
         colour = "#2e8540" if self.converged else "#d1495b"
         return (
             f'<div style="border-left: 4px solid {colour}; padding-left: 1em">'
-            f"<p><strong>{escape(self._headline())}</strong></p><table>{lines}</table><table>{rows}</table></div>"
+            f"<p><strong>{escape(self.headline)}</strong></p><table>{lines}</table><table>{rows}</table></div>"
         )
 
 

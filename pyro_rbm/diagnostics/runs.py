@@ -16,7 +16,7 @@ from ..infer.sampler import Draws, Site, Target, VectorizedKernel
 from ..infer.site_series import Functions, evaluated, merged, site_series
 from ..infer.vectorized import VectorizedMCMC
 from ..layers import Layer
-from ..sampling.draws import own_random_numbers
+from ..sampling.burn_in import own_random_numbers
 from ..sampling.series import Watch
 
 _HELD = 2**21  # units whose series are computed at once

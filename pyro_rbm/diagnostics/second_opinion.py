@@ -11,7 +11,7 @@ from ..infer.sampler import VectorizedKernel
 from ..infer.site_series import site_series, stacked
 from ..sampling.burn_in import burn_in_length, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
-from ..sampling.draws import own_random_numbers
+from ..sampling.burn_in import own_random_numbers
 
 _ENOUGH_STARTS, _ENOUGH_GENERAL_STARTS = 16, 4  # the second, where a step may be a whole NUTS trajectory
 _CHAINS, _FEWEST_CHAINS, _ROWS = 128, 16, 2**13
@@ -26,7 +26,7 @@ class Opinion:
     sweeps: int
     mixed: bool
     differing: tuple[str, ...] = ()  # the series on which the fresh chains and the run disagree
-    burn_in: float | None = None  # in draws
+    burn_in: float = 0.0  # in draws
 
 
 def is_needed(run: Run) -> bool:

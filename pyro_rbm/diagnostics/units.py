@@ -9,7 +9,7 @@ from ..backends.reference import ReferenceChains
 from ..infer.machine_sampler import tiled
 from ..infer.run import Run
 from ..infer.sampler import Target
-from ..sampling.draws import own_random_numbers
+from ..sampling.burn_in import own_random_numbers
 from .runs import layer_values
 
 _HELD = 2**18  # numbers converted to floats at once, which then stay in the cache

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..infer.run import Run
 from ..sampling.convergence import FEWEST_DRAWS, FEWEST_EFFECTIVE, Findings
-from .report import counted, sweeps
+from .report import SeriesReport, counted, sweeps
 from .second_opinion import Opinion
 from .units import Units
 
@@ -19,6 +19,7 @@ UNCHECKED = (
 )
 DISPERSE = "Run four chains or more, from different starts."
 _NAMED = 4
+_HIGH_RHAT = 1.02
 
 
 def _listed(names: list[str]) -> str:
@@ -99,6 +100,11 @@ def notes(run: Run, units: Units) -> list[str]:
     if "diverging" in stats and (count := int(run.joined("stats", "diverging", run.warmup).sum())):
         found.append(f"NUTS reported {counted(count, 'divergence')}.")
     return found
+
+
+def of_rhat(rows: dict[str, SeriesReport]) -> list[str]:
+    high = any(row.rhat > _HIGH_RHAT for row in rows.values())
+    return ["Plain R-hat is high only because each chain is short. Together they are in equilibrium."] * high
 
 
 def of_opinion(opinion: Opinion) -> str:

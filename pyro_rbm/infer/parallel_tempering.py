@@ -10,9 +10,9 @@ from ..layers.base import positive_count
 from ..machine import Machine
 from ..memory import require_memory
 from ..sampling.starts import dispersed
-from ..sampling.tempered_chains import PILOT_COPIES, TemperedChains, tuned_path
+from ..sampling.tempered_chains import TemperedChains, pilot_copies, tuned_path
 from .block_gibbs import BlockGibbs
-from .machine_sampler import MachineSampler, machine_states, tiled
+from .machine_sampler import MachineSampler, tiled
 from .node import refusal
 from .reading import Reading
 from .sampler import Draws, Sampler, Target
@@ -26,8 +26,8 @@ class ParallelTempering(BlockGibbs):
 
     Rung $\beta$ has the coupling $\beta W$. After each sweep, the even or the odd pairs of neighbouring rungs
     are offered a swap in turn (Syed et al. 2022), so states travel the ladder rather than diffuse along it.
-    The draws are those at $\beta = 1$. Warm-up moves the rungs until all swaps succeed equally often, and
-    fits the independent units at $\beta = 0$ to the draws.
+    The draws are those at $\beta = 1$. Warm-up moves the rungs until all swaps succeed equally often.
+    The independent units at $\beta = 0$ are chosen so that the modes keep their weights along the ladder.
 
     >>> from pyro_rbm import RBM, VectorizedMCMC, to_arviz
     >>> mcmc = VectorizedMCMC(ParallelTempering(RBM(6, 4), rungs=5), num_samples=50, num_chains=8)
@@ -57,7 +57,7 @@ class ParallelTempering(BlockGibbs):
 
     def machine_sampler(self, target: Target, starts: dict[str, Tensor]) -> Sampler:
         count, weight = len(starts[target.visible]), target.machine.weight
-        units = max(count, PILOT_COPIES) * target.rows * (self.rungs or _USUAL_RUNGS) * sum(weight.shape)
+        units = count * target.rows * (self.rungs or _USUAL_RUNGS) * sum(weight.shape)
         require_memory(
             units * _WORKING_BYTES, weight.device, f"{count:,} ladders", "Use fewer chains or rungs."
         )
@@ -72,13 +72,10 @@ class _TemperedSampler(MachineSampler):
         super().__init__(target, starts, sweeps)
 
     def start(self, machine: Machine, v: Tensor, h: Tensor, clamp: Clamp) -> Chains:
-        target = self.target
-        pilot, pilot_clamp = tiled(target, PILOT_COPIES)
-        starts = {
-            target.visible: dispersed(pilot, PILOT_COPIES * target.rows).view(PILOT_COPIES, target.rows, -1)
-        }
-        path = tuned_path(pilot, *machine_states(target, starts), pilot_clamp, self.rungs)
-        return TemperedChains(machine, v, h, clamp, path)
+        target, copies = self.target, pilot_copies(self.target.rows)
+        starts = dispersed(tiled(target, copies)[0], copies * target.rows).view(copies, target.rows, -1)
+        pilot = MachineSampler(target, {target.visible: starts}, 1).chains
+        return TemperedChains(machine, v, h, clamp, tuned_path(pilot, target.rows, self.rungs))
 
     def advance(self, draws: int, keep: Collection[str], warmup: bool) -> Draws:
         if self.chains.adapting and not warmup:

@@ -60,7 +60,8 @@ def print_summary(run: Run, prob: float) -> None:
         raise ValueError(f"prob must lie between 0 and 1, not {prob!r}.")
     groups: tuple[Group, ...] = ("series", "sites")
     rows = []
-    for group, name in ((group, name) for group in groups for name in run.names(group)):
+    variables = [(group, name) for group in groups for name in run.names(group)]
+    for group, name in variables:
         if group == "series" and name in run.names("sites"):
             continue
         table = statistics(run, group, name, prob)

@@ -118,6 +118,10 @@ class VectorizedMCMC(MCMC):
             self._require_memory(fixed, self.num_samples, starting=True)
             starts, superchains = self._starts()
             self._sampler: Sampler = kernel.sampler(starts)
+            state = self._sampler.state()
+            self._began = {
+                name: state[name].to(site.storage, copy=True) for name, site in kernel.sites.items()
+            }
             self._run = run = Run(kernel, kernel.sites, superchains, dispersed=not self.initial_params)
             with self._bar(None if self._automatic else fixed + self.num_samples) as bar:
                 if self._automatic:
@@ -266,6 +270,12 @@ class VectorizedMCMC(MCMC):
         if num_samples is not None:
             return self.finished.chosen(positive_count(num_samples, "num_samples"), group_by_chain)
         return {name: x if group_by_chain else x.flatten(0, 1) for name, x in self._samples.items()}
+
+    def get_starts(self) -> dict[str, Tensor]:
+        """Where the chains began: each site with shape (chain, ...)."""
+        return {
+            name: self._began[name].to(site.dtype, copy=True) for name, site in self.finished.sites.items()
+        }
 
     def get_warmup(self) -> dict[str, Tensor]:
         """The warm-up draws of each kept site, with shape (chain, draw, ...)."""

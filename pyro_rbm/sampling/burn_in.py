@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from ..backends import Chains
 from ..progress import progress_bar
+from ..randomness import seeded
 from .convergence import FEWEST_DRAWS, correlation_times, examine, standardized
 from .series import Watch
 
 BUDGET = 2**16  # sweeps
 CLOSE = 0.05  # the distance from equilibrium at which burn-in ends
+_SEED = 0x9E3779B9
 _FIRST_STRETCH = 16
 _POINTS = 64  # recorded in each stretch
 _RELAXATIONS = 1.5  # the least burn-in: a start can be further off than a few series and chains reveal
@@ -24,6 +27,11 @@ _HELD = 2**20  # draws of one series that enter the estimate
 
 class NotConvergedError(RuntimeError):
     """Chains did not pass the burn-in test within their budget."""
+
+
+def own_random_numbers(device: torch.device) -> AbstractContextManager[None]:
+    """A fixed stream for checks, which leaves the caller's untouched and is unlikely to be the same one."""
+    return seeded(_SEED, device)
 
 
 def superchain_size(chains: int) -> int:

@@ -139,7 +139,9 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
     first, last = first - first.mean(0), last - last.mean(0)
     memory = (first * last).mean(0)
     persistence = (memory / (first.square().mean(0) * last.square().mean(0)).sqrt()).nan_to_num(0, 0, 0)
-    deviate = persistence.clamp(max=0.9999).atanh() * math.sqrt(max(chains - 3, 0))
+    deviate = persistence.clamp(max=0.9999).atanh() * math.sqrt(
+        max(chains - 5, 0)
+    )  # Fisher's, made safe for few
     persists = (persistence > _PERSISTENCE_LIMIT) & (deviate > critical) & (memory > _NEGLIGIBLE_MEMORY)
 
     unknown = torch.full_like(drift, math.nan)

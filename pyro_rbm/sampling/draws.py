@@ -1,7 +1,5 @@
 """Independent draws from a model that is too large to enumerate."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -14,9 +12,9 @@ from ..machine import Machine
 from ..memory import require_memory
 from ..partition.cache import once_per_machine
 from ..progress import progress_bar
-from .burn_in import BUDGET, NotConvergedError, settle
+from .burn_in import BUDGET, NotConvergedError, own_random_numbers, settle
 from .starts import dispersed, from_rows
-from .tempered_chains import PILOT_COPIES, Path, TemperedChains, tuned_path
+from .tempered_chains import Path, TemperedChains, pilot_copies, tuned_path
 
 TEMPERED_BUDGET = 2**13  # sweeps of every rung
 _STARTS, _GROUP = 32, 4  # the test's superchains, and the chains of each
@@ -33,19 +31,8 @@ class _Pilot(NamedTuple):
     path: Path | None = None  # if they were tempered
 
 
-@contextmanager
-def own_random_numbers(device: torch.device) -> Iterator[None]:
-    """Inside the block, draw from a fixed stream that leaves the caller's untouched."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(0)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(0)
-        yield
-
-
 def _path(machine: Machine, data: Tensor | None) -> Path:
-    return tuned_path(machine, dispersed(machine, PILOT_COPIES, data))
+    return tuned_path(backends.start(machine, dispersed(machine, pilot_copies(), data)))
 
 
 def _burn_in(machine: Machine, data: Tensor | None, tempering: bool, progress: bool) -> _Pilot | None:

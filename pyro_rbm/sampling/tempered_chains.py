@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import NO_CLAMP, Base, Chains, Clamp, Record
+from ..backends import Base, Chains, Clamp, Record
 from ..machine import Machine
-from .annealing import base_from
+from .balanced_base import balanced_base
 from .starts import of_chains, rows_for
 from .tempering import Ladder
 
-PILOT_COPIES = 16
-_PILOT_RUNGS, _PILOT_SWEEPS, _PILOT_TUNINGS = 24, 50, 4
+_PILOT_CHAINS, _FEWEST_COPIES, _MOST_COPIES = 4096, 16, 256  # that find the modes
+_PILOT_LADDERS, _PILOT_RUNGS, _PILOT_TUNINGS = 8, 24, 4
 _FIRST_TUNING = 8  # rounds; each later tuning waits twice as long
-_SNAPSHOTS, _SNAPSHOT_COPIES = 8, 128  # of the cold chains between two tunings, which the base is fitted to
 _FEWEST_RUNGS = 4
 
 
@@ -34,7 +33,7 @@ class TemperedChains(Chains):
     of rungs, `"beta"` for each rung, and `"round_trips"` so far.
 
     Attributes:
-        adapting: Whether the path is still being tuned.
+        adapting: Whether the rungs are still being moved.
     """
 
     name = "tempered"
@@ -49,17 +48,11 @@ class TemperedChains(Chains):
         first_tuning: int = 8 * _FIRST_TUNING,
     ) -> None:
         super().__init__(machine, v, h, clamp)
-        self.ladder, self.rows = Ladder.new(path.betas.to(machine.weight), len(v)), len(path.base.visible)
-        self.adapting, self._due, self._snapshots = False, first_tuning, list[Tensor]()
-        self._owners = torch.arange(len(v), device=v.device).repeat_interleave(len(path.betas))
-        self._backend = backends.choose(machine)
-        self._start(v[self._owners], None if h is None else h[self._owners], path.base)
-
-    def _start(self, v: Tensor, h: Tensor | None, base: Base) -> None:
-        self._base, owners = base, self._owners
-        clamp = Clamp(*(None if mask is None else rows_for(mask, owners) for mask in self.clamp))
-        fields = Base(*(field[0] if self.rows == 1 else field[owners % self.rows] for field in base))
-        self.rungs = self._backend(of_chains(self.machine, owners), v, h, clamp, fields)
+        self.ladder = Ladder.new(path.betas.to(machine.weight), len(v))
+        self.adapting, self._due, self._base = False, first_tuning, path.base
+        owners = torch.arange(len(v), device=v.device).repeat_interleave(len(path.betas))
+        base = Base(*(field[0] if len(field) == 1 else field[owners % len(field)] for field in path.base))
+        self.rungs = backends.start(*_subset(owners, machine, v, h, clamp), base)
 
     @property
     def path(self) -> Path:
@@ -79,8 +72,9 @@ class TemperedChains(Chains):
                     if name not in kept:
                         kept[name] = value.new_empty(self.count, sweeps // every, *value.shape[1:])
                     kept[name][:, step // every] = value
-            if self.adapting:
-                self._adapt()
+            if self.adapting and ladder.rounds >= self._due:
+                ladder.tune()
+                self._due *= 2
         return kept
 
     def _recorded_step(self, record: Record) -> dict[str, Tensor]:
@@ -96,46 +90,32 @@ class TemperedChains(Chains):
             "round_trips": ladder.trips.view(self.count, -1).sum(1),
         }
 
-    def _adapt(self) -> None:
-        # A base that leans to one mode keeps the others at the cold end, so refitting it there restores the
-        # balance. A few ladders may all be in one mode by chance, and leave it as it is.
-        rounds, refits = self.ladder.rounds, self.count >= PILOT_COPIES * self.rows
-        if refits and rounds % (self._due // _SNAPSHOTS) == 0:
-            self._snapshots.append(self.state()[0].unflatten(0, (-1, self.rows))[:_SNAPSHOT_COPIES])
-        if rounds >= self._due:
-            self.ladder.tune()
-            self._due *= 2
-            if refits:
-                self._snapshots = self._snapshots[-2 * _SNAPSHOTS :]
-                self._start(*self.rungs.state(), _base_from(self.machine, torch.cat(self._snapshots)))
-
     def state(self) -> tuple[Tensor, Tensor]:
         v, h = self.rungs.state()
         return v[self.ladder.coldest], h[self.ladder.coldest]
 
 
-def _base_from(machine: Machine, v: Tensor) -> Base:
-    """The base of each row, from states of shape (draws, rows, units)."""
-    return base_from(of_chains(machine, torch.arange(v.shape[1], device=v.device)), v)
+def _subset(
+    chains: Tensor, machine: Machine, v: Tensor, h: Tensor | None, clamp: Clamp
+) -> tuple[Machine, Tensor, Tensor | None, Clamp]:
+    masks = Clamp(*(None if mask is None else rows_for(mask, chains) for mask in clamp))
+    return of_chains(machine, chains), v[chains], None if h is None else h[chains], masks
 
 
-def tuned_path(
-    machine: Machine,
-    v: Tensor,
-    h: Tensor | None = None,
-    clamp: Clamp = NO_CLAMP,
-    rungs: int | None = None,
-) -> Path:
-    r"""A path from a short pilot run of `PILOT_COPIES` copies of each row, which start at dispersed points.
+def pilot_copies(rows: int = 1) -> int:
+    """How many chains of each row to give `tuned_path`."""
+    return min(max(_PILOT_CHAINS // rows, _FEWEST_COPIES), _MOST_COPIES)
 
-    The rates of rejection add up to the barrier $\Lambda$. By default there are $2 \Lambda + 1$ rungs, which gives
-    the most round trips for the work.
+
+def tuned_path(plain: Chains, rows: int = 1, rungs: int | None = None) -> Path:
+    r"""A path from a short pilot run, given plain chains at dispersed starts.
+
+    The rates of rejection add up to the barrier $\Lambda$. By default there are $2 \Lambda + 1$ rungs,
+    which gives the most round trips for the work.
     """
-    plain = backends.start(machine, v, h, clamp)
-    plain.run(_PILOT_SWEEPS)
-    v, h = plain.state()
-    first = Path(_base_from(machine, v.unflatten(0, (PILOT_COPIES, -1))), torch.linspace(0, 1, _PILOT_RUNGS))
-    pilot = TemperedChains(machine, v, h, clamp, first, _FIRST_TUNING)
+    first = Path(balanced_base(plain, rows), torch.linspace(0, 1, _PILOT_RUNGS))
+    few = torch.arange(max(_PILOT_LADDERS // rows, 1) * rows, device=plain.machine.weight.device)
+    pilot = TemperedChains(*_subset(few, plain.machine, *plain.state(), plain.clamp), first, _FIRST_TUNING)
     pilot.adapting = True
     pilot.run(_FIRST_TUNING * (2**_PILOT_TUNINGS - 1))
     pilot.adapting = False

@@ -1,0 +1,159 @@
+"""The diagnostics and tempering on real models, and what `VectorizedMCMC` costs over bare sweeps."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyro
+import torch
+from sklearn.cluster import KMeans
+
+from pyro_rbm import (
+    RBM,
+    BlockGibbs,
+    ParallelTempering,
+    VectorizedMCMC,
+    coupling_bound,
+    diagnose,
+    fit,
+    gibbs,
+    sample,
+)
+
+from .common import haplotypes, parser, published, seconds, table
+
+CLUSTERS = 3
+
+
+def finished(
+    kernel: BlockGibbs, draws: int, warmup: int | str, chains: int, **options: object
+) -> VectorizedMCMC:
+    mcmc = VectorizedMCMC(kernel, draws, warmup, num_chains=chains, disable_progbar=True, **options)
+    mcmc.run()
+    return mcmc
+
+
+def overhead(folder: Path) -> None:
+    rbm = published(folder)
+    v = gibbs(rbm, torch.zeros(100, 784), 3000)[0]
+
+    def rows() -> Iterator[list[object]]:
+        for sweeps, sites in ((1, None), (1, []), (10, None)):
+            options = {"initial_params": {"v": v}, "save_params": sites}
+            kernel, bare, driven = BlockGibbs(rbm, sweeps), [], []
+            for _ in range(5):  # in turn, so that both meet the same noise
+                bare.append(seconds(lambda: gibbs(rbm, v, 3000)))
+                driven.append(seconds(lambda: finished(kernel, 3000 // sweeps, 0, 100, **options)))  # noqa: B023
+            kept = "v, h and the series" if sites is None else "the series"
+            yield [
+                sweeps,
+                kept,
+                f"{min(bare):.3f} s",
+                f"{min(driven):.3f} s",
+                f"{min(driven) / min(bare) - 1:+.0%}",
+            ]
+
+    table(["Sweeps a draw", "Kept", "`gibbs`", "`VectorizedMCMC`", "Extra time"], rows())
+
+
+def speed(folder: Path) -> None:
+    def rows() -> Iterator[list[object]]:
+        for name, rbm in (("published", published(folder)), ("untrained", RBM(784, 500))):
+            mcmc = finished(BlockGibbs(rbm), 1000, 1000, 256)
+            times = [seconds(lambda: diagnose(mcmc)) for _ in range(2)]  # noqa: B023
+            yield [name, *(f"{time:.2f} s" for time in times)]
+
+    table(["`diagnose`, 256 × 1,000 × 1,284", "First call (the very first imports ArviZ)", "Again"], rows())
+
+
+def verdicts(folder: Path) -> None:
+    rbm = published(folder)
+
+    def rows() -> Iterator[list[object]]:
+        for sweeps, draws, warmup in ((1, 250, 250), (1, 500, 0), (20, 125, 125), (20, 1000, "auto")):
+            mcmc = finished(BlockGibbs(rbm, sweeps), draws, warmup, 256, save_params=[])
+            report = diagnose(mcmc)
+            time = f"{'' if report.converged else '≥ '}{report.autocorrelation_time:,.0f}"
+            automatic = " (auto)" * (warmup == "auto")
+            yield [
+                f"{mcmc.warmup_steps * sweeps:,}{automatic}",
+                f"{draws * sweeps:,}",
+                report.converged,
+                report.burn_in,
+                time,
+            ]
+
+    table(["Warm-up sweeps", "Kept sweeps", "`converged`", "`burn_in`", "Autocorrelation time"], rows())
+    first, second = (seconds(lambda: sample(rbm, 64, progress=False)) for _ in range(2))
+    print(f"\n`sample(rbm, 64)`: {first:.1f} s with its test, and {second:.1f} s after that.")
+
+
+def coupling(folder: Path) -> None:
+    print(f"\n{coupling_bound(published(folder), pairs=10, max_sweeps=20_000, progress=False)}")
+
+
+def mode_changes(scores: torch.Tensor, centres: torch.Tensor) -> int:
+    """Moves from the core of one cluster to the core of another, so that dithering at a border does not count."""
+    distance, nearest = torch.cdist(scores, centres[None]).min(-1)
+    inside = distance < torch.pdist(centres).min() / 3
+    return sum(int(labels[core].diff().count_nonzero()) for labels, core in zip(nearest, inside))
+
+
+def tempering(folder: Path) -> None:
+    data = torch.from_numpy(haplotypes(folder)).float()
+    axes = torch.linalg.svd(data - data.mean(0), full_matrices=False).Vh[:2].T
+    clusters = KMeans(CLUSTERS, n_init=10, random_state=0).fit((data @ axes).numpy())
+    centres, rbm = torch.from_numpy(clusters.cluster_centers_), RBM(805, 100)
+    fit(rbm, data, progress=False)
+    # Both samplers start in equilibrium, so that a slide out of a start is not counted as mixing.
+    starts = {"v": finished(ParallelTempering(rbm), 1, 4000, 32, save_warmup=False).get_samples()["v"]}
+
+    def rows() -> Iterator[list[object]]:
+        for kernel, draws, warmup in ((BlockGibbs(rbm, 50), 4000, 0), (ParallelTempering(rbm), 4000, 500)):
+            mcmc = VectorizedMCMC(kernel, draws, warmup, starts, 32, disable_progbar=True, save_params=["v"])
+            time = seconds(mcmc.run)
+            scores, report = mcmc.get_samples(group_by_chain=True)["v"] @ axes, diagnose(mcmc)
+            changes = mode_changes(scores, centres)
+            shares = torch.cdist(scores.flatten(0, 1), centres).argmin(1).bincount(minlength=CLUSTERS) / (
+                32 * draws
+            )
+            time_of_draw = f"{'' if report.converged else '≥ '}{report.autocorrelation_time:,.0f}"
+            weights = ", ".join(f"{share:.3f}" for share in shares)
+            yield [
+                type(kernel).__name__,
+                f"{time:.1f} s",
+                changes,
+                f"{changes / time:.1f}",
+                weights,
+                time_of_draw,
+                report.converged,
+            ]
+
+    table(
+        [
+            "Kernel",
+            "Time",
+            "Mode changes",
+            "A second",
+            "Shares of the modes",
+            "Autocorrelation time",
+            "`converged`",
+        ],
+        rows(),
+    )
+    print(
+        "\nShares in the data:", torch.from_numpy(clusters.labels_).bincount().div(len(data)).numpy().round(3)
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (speed, overhead, verdicts, coupling, tempering)}
+    options = parser(__doc__)
+    options.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
+    arguments = options.parse_args()
+    for name in arguments.only:
+        pyro.set_rng_seed(2027)
+        parts[name](arguments.data)
+
+
+if __name__ == "__main__":
+    main()
