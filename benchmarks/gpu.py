@@ -115,14 +115,12 @@ def on_reference(work: Callable[[Case], object]) -> Callable[[Case], Call]:
     return lambda case: pr.use_backend("reference")(partial(work, case))
 
 
-def gibbs(case: Case) -> object:
-    return pr.gibbs(case.rbm, case.v, case.steps)
+def gibbs(case: Case, clamp: torch.Tensor | None = None) -> object:
+    return pr.gibbs(case.rbm, case.v, case.steps, clamp=clamp, progress=False)
 
 
 def clamped(case: Case) -> object:
-    chains = backends.start(case.rbm.machine(), case.v, clamp=backends.Clamp(torch.rand_like(case.v) < 0.5))
-    chains.run(case.steps)
-    return chains.state()
+    return gibbs(case, torch.rand_like(case.v) < 0.5)
 
 
 def sweeps(bench: Bench) -> None:

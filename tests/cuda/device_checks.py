@@ -48,7 +48,7 @@ CALLS = {
     "log_prob": lambda rbm: rbm.distribution().log_prob(rbm.encode(rows_for(rbm))),
     "gibbs": lambda rbm: pr.gibbs(rbm, rows_for(rbm).numpy(), 2)[0],
     "sample": lambda rbm: pr.sample(rbm, 9, sweeps=2, **QUIET),
-    "impute": lambda rbm: pr.impute(rbm, rbm.encode(rows_for(rbm, 4)).index_fill(1, index(rbm), torch.nan)),
+    "impute": lambda rbm: pr.impute(rbm, with_gaps(rows_for(rbm, 4)).to(rbm.weight), **QUIET),
     "mcmc": stock_mcmc,
     "vectorized": lambda rbm: vectorized(pr.BlockGibbs(rbm)).get_samples()["v"],
     "tempering": lambda rbm: vectorized(pr.ParallelTempering(rbm)).get_samples()["v"],
@@ -57,10 +57,6 @@ CALLS = {
     "tempered": lambda rbm: fitted(rbm, rows_for(rbm), method=pr.Tempered(1)),
     "svi": svi,
 }
-
-
-def index(rbm):
-    return torch.zeros(1, dtype=torch.long, device=rbm.weight.device)
 
 
 class DeviceChecks:

@@ -39,7 +39,7 @@ def cuda(monkeypatch):
 class Interpreted(Contract):
     backend = "triton"
     chains = 4096
-    burn_in = 10
+    burn_in = 7
 
     @pytest.fixture(autouse=True)
     def tall_tiles(self, monkeypatch):
@@ -126,5 +126,6 @@ class TestKernels(KernelChecks):
             builder, "set_grid_idx", lambda *index: setattr(builder, "grid_idx", (2**23, 0, 0))
         )
         up.count, up.grid = count, (1,)
-        up.launch(chains.engine.weight, chains._plan(chains._needs(1, None, Record())[1]), None, 0)
+        plan = chains._plan(chains._needs(1, None, Record())[1])
+        up.launch(chains.engine.weight, plan, plan.hidden, 0)
         assert torch.equal(ends[1].view(16, 16), expected.half())

@@ -56,7 +56,7 @@ def test_kernels_build_on_tensor_cores_without_spills(capability, tmp_path):
     with compiling(capability) as kernels:
         plain(on_meta(784, 500), 131_072)
         plain(on_meta(784, 500), 4).hidden_field()
-        plain(on_meta(64, 32), 131_072)
+        plain(on_meta(32, 32), 131_072)
         with_every_option(on_meta(mixed(100, 70), 500), 131_072)
         with_every_option(on_meta(mixed(5, 2), 12), 100)
     assert {kernel.name for kernel in kernels.values()} == KERNELS

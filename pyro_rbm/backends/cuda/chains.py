@@ -154,8 +154,8 @@ class TritonChains(Chains):
                 like.new_empty(needs.draws, slots, self.count) if needs.slope else None,
                 constexpr(slots),
             )
-            visible = self._visible.tape(needs.draws) if needs.visible else None
-            hidden = self._hidden.tape(needs.draws) if needs.hidden else None
+            visible = self._visible.tape(needs.draws * needs.visible)
+            hidden = self._hidden.tape(needs.draws * needs.hidden)
             self._plans[needs] = Plan(schedule, needs.every, visible, hidden, Replays(like.device))
         return self._plans[needs]
 
@@ -165,7 +165,10 @@ class TritonChains(Chains):
             return {}
         seen = {"slope": plan.schedule.slopes[:draws].sum(1)} if record.slope else {}
         sides = self._visible, self._hidden
-        v, h = (tape and tape._replace(limbs=tape.limbs[:draws]) for tape in (plan.visible, plan.hidden))
+        v, h = (
+            None if tape.limbs is None else tape._replace(limbs=tape.limbs[:draws])
+            for tape in (plan.visible, plan.hidden)
+        )
         for name, side, tape in zip(("visible", "hidden"), sides, (v, h)):
             if tape and getattr(record, name):
                 seen[name] = side.values(tape, side.layer.storage or torch.float32)

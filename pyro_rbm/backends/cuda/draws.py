@@ -111,6 +111,6 @@ def due(schedule: Schedule, offset: tensor, every: tensor) -> Any:
 
 @triton.jit
 def keep(tape: State, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
-    """Write statistics to a tape, if there is one. It has a row for each (draw, chain)."""
-    if tape is not None:
+    """Write statistics to a tape, unless it is blank. It has a row for each (draw, chain)."""
+    if tape.limbs is not None:  # Triton 3.6 cannot compare a tuple with None
         write(tape, rows, columns, x, mask)

@@ -20,8 +20,8 @@ class Plan:
 
     schedule: Schedule
     every: int
-    visible: State | None  # tapes
-    hidden: State | None
+    visible: State  # tapes
+    hidden: State
     replays: Replays
 
 
@@ -44,9 +44,8 @@ class Resident(Engine):
 
     def advance(self, plan: Plan, sweeps: int) -> None:
         visible, hidden = self.visible, self.hidden
-        busy = any(
-            x is not None for x in (plan.schedule.betas, plan.schedule.slopes, plan.visible, plan.hidden)
-        )
+        options = plan.schedule.betas, plan.schedule.slopes, plan.visible.limbs, plan.hidden.limbs
+        busy = any(option is not None for option in options)
         extras = visible.extras + hidden.extras + busy
         tile = tiles.resident_tile(self.count, visible.padded, hidden.padded, extras)
         resident_sweeps[(tiles.ceil_div(self.count, tile["ROWS"]),)](
@@ -77,7 +76,7 @@ class _Half:
             self.pick_options = {"SLOT": self.end, **shape, **tiles.FUSED}
             self.end += tiles.ceil_div(spans, shape["UNITS"])
 
-    def launch(self, weight: Weight, plan: Plan, tape: State | None, offset: int) -> None:
+    def launch(self, weight: Weight, plan: Plan, tape: State, offset: int) -> None:
         target = self.target
         shared = (target.drawn, target.law, plan.schedule, tape, self.scratch, self.count, plan.every, offset)
         half_sweep[self.grid](self.source.state, weight, *shared, **self.options)

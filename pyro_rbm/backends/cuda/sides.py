@@ -117,6 +117,7 @@ class Side:
         return values.to(dtype).contiguous()
 
     def tape(self, draws: int) -> State:
-        """Room for `draws` draws of every chain."""
-        limbs, pitch = self.state.limbs, self.padded * (1 + self.wide)
-        return self.drawn._replace(limbs=limbs.new_empty(draws, len(limbs), pitch), pitch=constexpr(pitch))
+        """Room for `draws` draws of every chain. A tape of none is blank: it has no limbs."""
+        like, pitch = self.state.limbs, self.padded * (1 + self.wide)
+        limbs = like.new_empty(draws, len(like), pitch) if draws else None
+        return self.drawn._replace(limbs=limbs, pitch=constexpr(pitch))

@@ -35,15 +35,16 @@ def summary_terms(
     out: tensor,
     chains: tensor,
     total: tensor,
+    HIDDEN: tl.constexpr,
     PROBES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A tile's share of the energy, the free energy and each probe. Only the hidden layer has a `source`."""
+    """A tile's share of the energy, the free energy and each probe. `source` is the visible tape."""
     rows, live, first = tile(total, tape.padded, ROWS, COLUMNS)
     columns = first + tl.arange(0, COLUMNS)
-    if source is not None:
+    if HIDDEN:
         field = product(source, weight, rows, columns, True, DEPTH)
     down, across = rows[:, None], columns[None, :]
     t, natural = read(tape, down, across), table(law, law.natural, law.natural_stride, down % chains, across)
@@ -51,7 +52,7 @@ def summary_terms(
     if (law.families >> GAUSSIAN) & 1:
         energy = choose(law, across, GAUSSIAN, 0.5 * (t - natural) * (t - natural), energy)
     free = energy
-    if source is not None:
+    if HIDDEN:
         energy -= field * t
         x = natural + field
         free = -_softplus(x)
@@ -74,15 +75,15 @@ def can_summarize(hidden: Side, record: Record) -> bool:
     return binary and all(len(probes) <= _MOST_PROBES for probes in record.probes or ())
 
 
-def _sums(side: Side, tape: State, source: State | None, weight: Weight, probes: Tensor | None) -> Tensor:
+def _sums(side: Side, tape: State, source: State, weight: Weight, probes: Tensor | None) -> Tensor:
     """(draws, chains, 2 + probes)"""
     (draws, chains, _), count = tape.limbs.shape, 0 if probes is None else len(probes)
-    shape = _TILE.within(side.padded if source is None else source.padded.value, side.padded)
+    shape = _TILE.within(source.padded.value, side.padded)
     out = tape.limbs.new_empty(side.padded // shape.COLUMNS, 2 + count, draws, chains, dtype=torch.float32)
     summary_terms[tiles.grid(draws * chains, side.padded, shape.ROWS, shape.COLUMNS)](
         *(tape, side.law, source, weight),
         out if probes is None or not count else probes.to(out.dtype).contiguous(),  # unread if there are none
-        *(out, chains, draws * chains, count),
+        *(out, chains, draws * chains, tape is not source, count),
         **shape._asdict(),
         **tiles.FUSED,
     )
@@ -94,7 +95,7 @@ def summarize(
 ) -> dict[str, Tensor]:
     """The energies and probes of `reference.observe`."""
     probes = record.probes or (None, None)
-    visible = _sums(sides[0], tapes[0], None, weight, probes[0])
+    visible = _sums(sides[0], tapes[0], tapes[0], weight, probes[0])
     hidden = _sums(sides[1], tapes[1], tapes[0], weight, probes[1])
     seen = dict(zip(("energy", "free_energy"), (visible[..., :2] + hidden[..., :2]).unbind(-1)))
     seen = seen if record.energies else {}

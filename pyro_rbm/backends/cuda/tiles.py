@@ -79,6 +79,7 @@ def fits_on_chip(visible: int, hidden: int, spans: int, extras: int) -> bool:
 
 
 def resident_tile(chains: int, visible: int, hidden: int, extras: int) -> Options:
-    if chains >= 64 * _FULL and (visible + hidden) * (2 + extras) <= 192:
+    """Many chains take tall programs, as far as registers allow. Few spread a row over many warps."""
+    if chains >= 64 * _FULL and (visible + hidden) * (2 + extras) <= 128:
         return {"ROWS": 64, "num_warps": 4}  # a warp owns whole chains, and waits for no other
     return {"ROWS": 16, "num_warps": min(max(visible, hidden) // 8, 8)}
