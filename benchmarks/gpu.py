@@ -214,7 +214,7 @@ def annealing(bench: Bench) -> None:
     group = {"plain torch": on_reference(both_ways), "rbms": peers.rbms_annealing}
 
     def rows() -> Iterator[list]:
-        for chains in bench.sized((100, 1000, 16_384), (3,)):
+        for chains in bench.sized((100, 1000, 16_384), (4,)):
             case = replace(bench.case((784, 500), chains), steps=bench.sized(2000, 10))
             time, cells = bench.ours(partial(both_ways, case), case.steps)
             yield [chains, *cells, *bench.against(time, group, case, case.steps)]

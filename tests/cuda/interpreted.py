@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from contract import Contract
+from contract import PAIRINGS, Contract
 from fake_graphs import FakeCuda
 from kernel_checks import EVERYTHING, TRAININGS, KernelChecks, tiled, trained
 from torch.utils._python_dispatch import _disable_current_modes
@@ -58,7 +58,12 @@ class Interpreted(Contract):
 
 
 class TestResident(Interpreted):
-    pass
+    @pytest.mark.parametrize(("visible", "hidden"), PAIRINGS)
+    def test_one_sweep_and_the_stationary_law(self, visible, hidden):
+        # By the exact transition, these need up to 21 sweeps before the start adds under 0.3 to chi-square.
+        if "spin" in (visible, hidden) and {visible, hidden} <= {"spin", "gaussian", "table"}:
+            self.burn_in = 21
+        super().test_one_sweep_and_the_stationary_law(visible, hidden)
 
 
 class TestTiled(Interpreted):
