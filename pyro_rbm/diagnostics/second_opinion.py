@@ -9,9 +9,8 @@ from torch import Tensor
 from ..infer.run import Run, shared_starts, stretch_length
 from ..infer.sampler import VectorizedKernel
 from ..infer.site_series import site_series, stacked
-from ..sampling.burn_in import burn_in_length, until_converged
+from ..sampling.burn_in import burn_in_length, own_random_numbers, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
-from ..sampling.burn_in import own_random_numbers
 
 _ENOUGH_STARTS, _ENOUGH_GENERAL_STARTS = 16, 4  # the second, where a step may be a whole NUTS trajectory
 _CHAINS, _FEWEST_CHAINS, _ROWS = 128, 16, 2**13

@@ -106,7 +106,7 @@ def _discrete_landscape(machine: Machine, temperature: float, figure: Any, panel
         machine.visible.from_levels(torch.cat([code.expand(len(across), -1), across], 1)) for code in down
     )
     energy = temperature * torch.stack([machine.free_energy(v) for v in lines])
-    figure.colorbar(panel.imshow(energy, cmap="viridis", aspect="auto"), label="free energy")
+    figure.colorbar(panel.imshow(energy.numpy(), cmap="viridis", aspect="auto"), label="free energy")
     for axis, codes, first in ((panel.yaxis, down, 0), (panel.xaxis, across, half)):
         labels = ["".join(map(str, code)) for code in codes.tolist()] if len(codes) <= _MOST_LABELS else []
         axis.set_ticks(range(len(labels)), labels, family="monospace", fontsize="small")
