@@ -1,86 +1,264 @@
 """The functions that users call on a model."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from . import backends
 from .backends import Clamp, use_backend
-from .data.arrays import ANYTHING, SOFT, STRICT, as_values
-from .data.rows import Rows
+from .data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor
+from .distributed import Team
 from .distribution import RBMDistribution
 from .layers.base import positive_count
 from .machine import Machine
 from .memory import require_memory
-from .models.rbm import RBM
-from .partition.ais import AIS, annealed_log_partition
+from .models.dbn import DBN
+from .models.rbm import RBM, machine_of, rows_of, single_machine, unit_of, values_of
 from .partition.estimate import Estimate
-from .partition.exact import exact_draws, exact_log_partition, is_small, require_enumerable
+from .partition.exact import exact_draws, is_small
+from .partition.likelihood import mean_free_energy, pseudo_log_likelihoods
+from .partition.normalizer import Method, estimate_log_partition
+from .progress import progress_bar
 from .sampling.draws import gibbs_draws
+from .sampling.imputation import conditioned
+from .training.history import History
+from .training.layerwise import fit_dbn
+from .training.loop import fit_rbm
+from .training.options import FitOptions
 
-Method = Literal["auto", "exact", "ais"] | AIS
-
-
-def machine_of(model: RBM | RBMDistribution) -> Machine:
-    """The checked, detached machine of one RBM."""
-    if isinstance(model, RBM):
-        return model.machine()
-    if not isinstance(model, RBMDistribution):
-        raise TypeError(f"Expected an RBM or an RBMDistribution, not {type(model).__name__}.")
-    model.machine.check_values()
-    return model.machine.detach()
+_STRETCH = 2**34  # chains × weights × sweeps between two chances to press Ctrl-C
 
 
-def rows_of(model: RBM | RBMDistribution, data: Any, allow: Any = STRICT) -> Rows:
-    return model.rows(data, allow) if isinstance(model, RBM) else Rows(data, model.visible, allow)
+def _require_chains(count: int, machine: Machine) -> None:
+    size = 4 * count * sum(machine.weight.shape) * machine.weight.element_size()
+    require_memory(size, machine.weight.device, f"{count:,} rows", "Ask for fewer at a time.")
 
 
 def gibbs(
-    model: RBM | RBMDistribution, v: Any, sweeps: int = 1, *, backend: str | None = None
+    model: RBM | RBMDistribution,
+    v: Any,
+    sweeps: int = 1,
+    *,
+    clamp: Any = None,
+    backend: str | None = None,
+    progress: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    machine = machine_of(model)
-    v = model.encode(v, SOFT, "v") if isinstance(model, RBM) else as_values(v, machine.visible, SOFT, "v")
+    """Run block Gibbs from each row of `v`. A sweep draws h given v, then v given h.
+
+    >>> v, h = gibbs(RBM(6, 4), torch.zeros(3, 6), sweeps=10)
+    >>> v.shape, h.shape
+    (torch.Size([3, 6]), torch.Size([3, 4]))
+
+    Args:
+        model: The RBM.
+        v: Shape `(..., units)`. It is left untouched. If it holds NaN, only those units are sampled.
+        sweeps: How many to run.
+        clamp: A boolean mask, which broadcasts to `v`, of the units that keep their values.
+        backend: As in `use_backend`.
+        progress: Whether a long run shows a progress bar.
+
+    Returns:
+        The last `(v, h)`.
+    """
+    machine, sweeps = machine_of(model), positive_count(sweeps, "sweeps")
+    v = values_of(model, v, ANYTHING, "v")
+    shape, rows = v.shape[:-1], v.reshape(-1, v.shape[-1])
+    if not len(rows):
+        raise ValueError(f"v is empty (shape {tuple(v.shape)}). Pass a row for each chain.")
+    if machine.weight.ndim > 2 or machine.batch_shape not in ((), (1,), (len(rows),)):
+        raise ValueError(
+            f"This is a batch of RBMs of shape {tuple(machine.batch_shape)}, and v has {len(rows)} rows. gibbs takes "
+            "one weight matrix, and biases that are shared or have one row for each chain."
+        )
+    _require_chains(len(rows), machine)
+    mask = None if clamp is None else _mask(clamp, v).reshape(rows.shape)
+    if rows.sum().isnan():
+        missing = rows.isnan()
+        mask = ~missing if mask is None else mask & ~missing
+        rows = torch.where(
+            missing, machine.visible.draw(rows.new_zeros(len(rows), machine.visible.width)), rows
+        )
     with use_backend(backend):
-        chains = backends.start(machine, v)
-    chains.run(positive_count(sweeps, "sweeps"))
-    return chains.state()
+        chains = backends.start(machine, rows, clamp=Clamp(mask))
+    stretch = max(_STRETCH * (1 if rows.is_cpu else 64) // (len(rows) * (machine.weight.numel() + 10_000)), 1)
+    if sweeps <= stretch:
+        chains.run(sweeps)
+    else:
+        with progress_bar(sweeps, "Sampling", "sweeps", progress) as bar:
+            for done in range(0, sweeps, stretch):
+                chains.run(min(stretch, sweeps - done))
+                bar.update(min(stretch, sweeps - done))
+    v, h = chains.state()
+    return v.reshape(*shape, -1), h.reshape(*shape, -1)
+
+
+def _mask(clamp: Any, v: Tensor) -> Tensor:
+    mask = as_tensor(clamp, v, "clamp")
+    fits = 0 < mask.ndim <= v.ndim and all(m in (1, n) for m, n in zip(mask.shape[::-1], v.shape[::-1]))
+    if not fits or ((mask != 0) & (mask != 1)).any():
+        raise ValueError(
+            f"clamp must be a boolean mask that broadcasts to v's shape {tuple(v.shape)}, not a list of units."
+        )
+    return mask.bool().expand(v.shape)
 
 
 def sample(
-    model: RBM | RBMDistribution, count: int, *, sweeps: int | None = None, progress: bool = True
+    model: RBM | RBMDistribution | DBN,
+    count: int,
+    *,
+    given: Any = None,
+    sweeps: int | None = None,
+    tempering: bool = False,
+    data: Any = None,
+    progress: bool = True,
 ) -> Any:
-    machine = machine_of(model)
-    if sweeps is None and is_small(machine):
-        return exact_draws(machine, count)
-    return gibbs_draws(machine, count, sweeps, progress)
+    """Independent draws from p(v), with shape `(count, units)`. A model of a table returns a DataFrame.
+
+    They are exact for a small model. For a large one they are the ends of chains that passed the burn-in test.
+
+    >>> sample(RBM(6, 4), 2, given={0: 1})[:, 0]
+    tensor([1., 1.])
+
+    Args:
+        model: An RBM or a DBN.
+        count: How many.
+        given: For an RBM, units to condition on: `{unit or column name: value}`, or a row with NaN in the rest.
+        sweeps: Run just this many sweeps, with no test.
+        tempering: Use parallel tempering, for a model whose modes are too far apart for Gibbs.
+        data: Rows for some of the chains to start from.
+        progress: Whether a long run shows a progress bar.
+
+    Raises:
+        NotConvergedError: If the chains have not passed the test when its budget ends.
+    """
+    count, team = positive_count(count, "count"), Team.current()
+    sweeps = None if sweeps is None else positive_count(sweeps, "sweeps")
+    share, progress = -(-count // team.size), progress and not team.rank
+    if isinstance(model, DBN):
+        if given is not None:
+            raise ValueError(
+                "given= takes an RBM. Condition a DBN with pyro.condition, and sample it with BlockGibbs."
+            )
+        with team.own_stream(next(model.parameters()).device):
+            v = model.sample(share, sweeps=sweeps, progress=progress, tempering=tempering, data=data)
+        return team.join(v)[:count]
+    machine = single_machine(model)
+    _require_chains(count, machine)
+    row = None if given is None else _given_row(model, given, machine)
+    machine = machine if row is None else conditioned(machine, row)
+    with team.own_stream(machine.weight.device):
+        if sweeps is None and is_small(machine):
+            v = exact_draws(machine, share)
+        else:
+            starts = None if data is None else rows_of(model, data, SOFT).pick(max(share, 256))
+            v = gibbs_draws(machine, share, sweeps, progress, tempering, starts)
+    v = team.join(v)[:count]
+    v = v if row is None else torch.where(row.isnan(), v, row)
+    return model.decode(v) if isinstance(model, RBM) else v
+
+
+def _given_row(model: RBM | RBMDistribution, given: Any, machine: Machine) -> Tensor:
+    if isinstance(given, Mapping):
+        schema = model.schema if isinstance(model, RBM) else None
+        row = [float("nan")] * machine.visible.size
+        for key, value in given.items():
+            unit = unit_of(model, key)
+            row[unit] = schema.columns[unit].encode_one(value) if schema else float(value)
+        given = row
+    values = values_of(model, given, Allow(missing=True), "given")
+    if values.numel() != machine.visible.size:
+        raise ValueError(
+            "given must be one row. For a different condition on each row, use impute(..., draw=True)."
+        )
+    return values.flatten()
 
 
 def log_partition(
     model: RBM | RBMDistribution, method: Method = "auto", *, data: Any = None, progress: bool = True
 ) -> Estimate:
-    machine = machine_of(model)
-    if method == "exact" or (method == "auto" and is_small(machine)):
-        require_enumerable(machine, "Use method='ais'.")
-        return Estimate.exactly(float(exact_log_partition(machine)))
-    rows = None if data is None else rows_of(model, data, SOFT).pick(2048)
-    return annealed_log_partition(machine, rows, method if isinstance(method, AIS) else AIS(), progress)
+    r"""$\log Z = \log \sum_{v, h} \exp(-E(v, h) / T)$.
+
+    >>> print(log_partition(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0])))
+    2.079442 (exact)
+
+    Args:
+        model: The RBM.
+        method: `"exact"`, `"ais"`, an `AIS(...)` with its own effort, or `"auto"`: exact if that takes seconds.
+        data: Rows like the model's own. Annealing fits its base model to them, and starts its reverse runs there.
+        progress: Whether a long run shows a progress bar.
+    """
+    machine = single_machine(model)
+    return estimate_log_partition(
+        machine, method, None if data is None else rows_of(model, data, SOFT), progress
+    )
 
 
 def log_likelihood(
-    model: RBM | RBMDistribution, data: Any, method: Method = "auto", *, progress: bool = True
+    model: RBM | RBMDistribution | DBN,
+    data: Any,
+    method: Method = "auto",
+    *,
+    progress: bool = True,
+    **options: Any,
 ) -> Estimate:
-    machine, rows = machine_of(model).map(Tensor.double), rows_of(model, data)
-    score = -sum(float(machine.free_energy(chunk.double()).sum()) for chunk in rows.chunks()) / len(rows)
-    return score - log_partition(model, method, data=data, progress=progress)
+    r"""The mean of $\log p(v)$ over the rows of `data`, in nats. For a DBN, a lower bound on it.
+
+    The interval is that of log Z: it says nothing of how the rows were sampled. `method` is as in
+    `log_partition`, and a DBN takes the `options` of `DBN.log_likelihood`.
+
+    >>> print(log_likelihood(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0]), [[0, 1]]))
+    -1.386294 (exact)
+    """
+    if isinstance(model, DBN):
+        return model.log_likelihood(data, method, progress=progress, **options)
+    if options:
+        raise TypeError(f"log_likelihood of an RBM has no option {next(iter(options))!r}.")
+    machine, rows = single_machine(model), rows_of(model, data)
+    score = -mean_free_energy(machine, rows.chunks())
+    return score - estimate_log_partition(machine, method, rows, progress)
 
 
-def fit(model: Any, data: Any, **options: Any) -> Any:
-    from .training.loop import fit_rbm
-    from .training.options import FitOptions
+def pseudo_log_likelihood(model: RBM | RBMDistribution, data: Any) -> float:
+    r"""The mean over the rows of $\sum_i \log p(v_i \mid v_{-i})$, exactly, for discrete visible units.
 
-    if isinstance(model, RBM):
-        return fit_rbm(model, data, FitOptions.of(options))
-    from .training.layerwise import fit_dbn
+    It needs no log Z. It is blind to the relative weight of distant modes, so prefer `log_likelihood`.
 
-    return fit_dbn(model, data, **options)
+    >>> round(pseudo_log_likelihood(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0]), [[0, 1]]), 4)
+    -1.3863
+    """
+    machine, rows = single_machine(model), rows_of(model, data, STRICT)
+    return sum(float(pseudo_log_likelihoods(machine, chunk).double().sum()) for chunk in rows.chunks()) / len(
+        rows
+    )
+
+
+@overload
+def fit(model: RBM, data: Any, **options: Any) -> History: ...
+@overload
+def fit(model: DBN, data: Any, **options: Any) -> list[History]: ...
+def fit(model: RBM | DBN, data: Any, **options: Any) -> History | list[History]:
+    """Train a model in place by maximum likelihood. With no options, this is the best recipe that we know.
+
+    >>> from pyro_rbm import CD
+    >>> history = fit(RBM(6, 4), torch.eye(6), method=CD(k=1), epochs=10)
+    >>> history["epoch"][-1]
+    10.0
+
+    Args:
+        model: An RBM, or a DBN, which is trained one layer at a time. A trained one carries on from where it is.
+        data: A tensor, array, memory map, sparse matrix, DataFrame or `DataLoader`. NaN marks a missing unit.
+        **options: The fields of `FitOptions`.
+
+    Returns:
+        The history, or one for each of a DBN's layers.
+    """
+    if isinstance(model, DBN):
+        return fit_dbn(model, data, **options)
+    if not isinstance(model, RBM):
+        raise TypeError(
+            f"fit takes an RBM or a DBN, not {type(model).__name__}. Train any other Pyro model with "
+            "SVI(..., loss=ContrastiveDivergence())."
+        )
+    return fit_rbm(model, data, FitOptions.of(options))

@@ -11,6 +11,7 @@ from ..layers import Layer
 from .arrays import STRICT, Allow, as_tensor, as_values, check_width, is_frame, is_sparse
 
 CHUNK = 2**20  # numbers held at once while passing over a data set
+_REORDERED = 2**28  # bytes
 
 
 class Rows:
@@ -27,6 +28,8 @@ class Rows:
             data = as_tensor(data, layer.bias, name)
         if isinstance(data, Tensor):
             data = data.detach().to_dense()
+        elif type(data) is np.ndarray and data.nbytes <= _REORDERED:
+            data = np.ascontiguousarray(data)  # rows are slow to gather from a column-major array
         if not all(data.shape):
             raise ValueError(f"{name} is empty (shape {tuple(data.shape)}). Pass at least one row.")
         check_width(data.shape, layer, name)

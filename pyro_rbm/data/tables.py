@@ -36,6 +36,10 @@ class Column:
         if values.dtype.kind in "iuf" and not declared:
             if values.isin([0, 1]).all():
                 return Column(name, "binary", (0, 1), str(series.dtype))
+            if len(values) > max_categories and (values.sort_values().diff().iloc[1:] == 1).all():
+                raise ValueError(
+                    f"Column {name!r} numbers the rows, like an identifier. Drop it, or make it the index."
+                )
             return Column(name, "real", dtype=str(series.dtype) if series.dtype.kind == "f" else "float64")
         if values.dtype.kind == "b" and not declared:
             return Column(name, "binary", (False, True), str(series.dtype))
@@ -61,7 +65,8 @@ class Column:
         if self.kind == "real":
             codes = pd.to_numeric(cells, errors="coerce")
         else:
-            codes = cells.astype(object).map({label: i for i, label in enumerate(self.labels)})
+            number = {label: i for i, label in enumerate(self.labels)}  # a dict takes True for 1
+            codes = cells.astype(object).map(number.get)
         unknown = cells[codes.isna().to_numpy() & cells.notna().to_numpy()]
         if len(unknown):
             known = f"one of {list(self.labels[:12])}" if self.labels else "a number"
@@ -71,13 +76,24 @@ class Column:
             )
         return codes.to_numpy(dtype=np.float64, na_value=np.nan)
 
+    def encode_one(self, cell: Any) -> float:
+        import pandas as pd
+
+        return float(self.encode(pd.Series([cell]))[0])
+
     def decode(self, values: np.ndarray) -> Any:
         import pandas as pd
 
         if self.kind == "real":
-            return pd.Series(values).astype(self.dtype)
-        cells = pd.Categorical.from_codes(values.round().astype(int), list(self.labels), self.ordered)
-        return pd.Series(cells).astype(self.dtype)
+            return self.typed(pd.Series(values))
+        return self.typed(pd.Series(np.array(self.labels, object)[values.round().astype(int)], dtype=object))
+
+    def typed(self, cells: "pd.Series") -> "pd.Series":
+        """Complete cells in the dtype that the column had."""
+        import pandas as pd
+
+        declared = self.dtype == "category"
+        return cells.astype(pd.CategoricalDtype(list(self.labels), self.ordered) if declared else self.dtype)
 
 
 def _cells(series: "pd.Series") -> "pd.Series":
@@ -159,6 +175,17 @@ class Schema:
         return pd.DataFrame(
             {column.name: column.decode(matrix[:, i]) for i, column in enumerate(self.columns)}
         )
+
+    def fill(self, frame: "pd.DataFrame", values: Tensor) -> "pd.DataFrame":
+        """A copy of `frame` whose empty cells are taken from `values`. All else stays as it is."""
+        filled, decoded = frame.copy(), self.decode(values)
+        for column in self.columns:
+            cells, empty = frame[column.name], _cells(frame[column.name]).isna().to_numpy()
+            if empty.any():
+                merged = cells.astype(object).mask(empty, decoded[column.name].to_numpy(object))
+                keeps_dtype = cells.dtype.kind == "f" and column.kind == "real"
+                filled[column.name] = merged.astype(cells.dtype) if keeps_dtype else column.typed(merged)
+        return filled
 
 
 def _refuse_repeats(frame: "pd.DataFrame") -> None:

@@ -1,6 +1,7 @@
 """The ready-made RBM."""
 
 from dataclasses import asdict
+from numbers import Integral
 from typing import Any, Self
 
 import pyro
@@ -228,3 +229,43 @@ def machine_of(model: RBM | RBMDistribution) -> Machine:
         raise TypeError(f"Expected an RBM or an RBMDistribution, not {type(model).__name__}.")
     model.machine.check_values()
     return model.machine.detach()
+
+
+def single_machine(model: RBM | RBMDistribution) -> Machine:
+    """`machine_of`, for a call that cannot take a batch of RBMs."""
+    machine = machine_of(model)
+    if machine.batch_shape:
+        raise ValueError(
+            f"This is a batch of RBMs of shape {tuple(machine.batch_shape)}, and this call takes one. Index its "
+            "parameters, or use the distribution's own sample, log_prob and log_partition."
+        )
+    return machine
+
+
+def values_of(model: RBM | RBMDistribution, data: Any, allow: Allow, name: str = "data") -> Tensor:
+    return (
+        model.encode(data, allow, name)
+        if isinstance(model, RBM)
+        else as_values(data, model.visible, allow, name)
+    )
+
+
+def rows_of(model: RBM | RBMDistribution, data: Any, allow: Allow = STRICT) -> Rows:
+    return (
+        model.rows(data, allow)
+        if isinstance(model, RBM)
+        else Rows(data, model.machine.detach().visible, allow)
+    )
+
+
+def unit_of(model: RBM | RBMDistribution, key: Any) -> int:
+    """The visible unit with this column name, or failing that, this number."""
+    names, size = model.schema.names if isinstance(model, RBM) and model.schema else [], model.visible.size
+    if key in names:
+        return names.index(key)
+    if isinstance(key, Integral) and -size <= int(key) < size:
+        return int(key) % size
+    raise ValueError(
+        f"The model has no visible unit {key!r}. Give "
+        + (f"one of {names}." if names else f"a number below {size}.")
+    )

@@ -1,6 +1,6 @@
 """A number with its uncertainty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Estimate:
         upper: The high end. Both equal `value` if it is exact.
         exact: Whether it was computed by enumeration or in closed form.
         bound: Whether the quantity estimated is only a lower bound on the likelihood, as for a DBN.
+        forward: After annealing, what the forward runs alone say. It tends to flatter a likelihood.
+        reverse: What the reverse runs alone say, as a mean of logs. It tends to understate a likelihood.
     """
 
     value: float
@@ -23,16 +25,24 @@ class Estimate:
     upper: float
     exact: bool
     bound: bool = False
+    forward: float | None = field(default=None, repr=False)
+    reverse: float | None = field(default=None, repr=False)
 
     @staticmethod
     def exactly(value: float) -> "Estimate":
         return Estimate(value, value, value, exact=True)
 
+    @property
+    def width(self) -> float:
+        return self.upper - self.lower
+
     def __float__(self) -> float:
         return self.value
 
     def __rsub__(self, number: float) -> "Estimate":
-        return Estimate(number - self.value, number - self.upper, number - self.lower, self.exact, self.bound)
+        directions = (None if x is None else number - x for x in (self.forward, self.reverse))
+        ends = number - self.upper, number - self.lower
+        return Estimate(number - self.value, *ends, self.exact, self.bound, *directions)
 
     def __str__(self) -> str:
         if self.exact:

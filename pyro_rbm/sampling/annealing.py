@@ -56,21 +56,36 @@ def anneal(
     betas: Tensor,
     clamp: Clamp = NO_CLAMP,
     advance: Callable[[int], object] = lambda sweeps: None,
+    pieces: int = 1,
 ) -> tuple[Chains, Tensor]:
     r"""Move chains that are in equilibrium at `betas[0]` through the rest, with one sweep at each.
 
     Returns:
         The chains, and their log importance weights
         $\sum_k (\beta_{k+1} - \beta_k)\, \partial_\beta \log f(x_k)$ in float64. The mean of the weights
-        estimates $Z(\beta_\text{last}) / Z(\beta_0)$ without bias (Neal 2001).
+        estimates $Z(\beta_\text{last}) / Z(\beta_0)$ without bias (Neal 2001). With several `pieces`,
+        the log weights have a column for each equal stretch of the sweeps.
     """
     betas = betas.to(machine.weight)
     steps = torch.cat([betas.double().diff(), betas.new_zeros(1)])
     chains, record = backends.start(machine, *start, clamp, base), Record(slope=True)
-    log_weight = steps[0] * backends.observe(machine, *start, base, record)["slope"].double()
-    stride = max(min(_RECORDED // chains.count, 2000), 1)
-    for first in range(1, len(betas), stride):
-        part = betas[first : first + stride, None]
-        log_weight += chains.run(len(part), part, record)["slope"].double() @ steps[first : first + stride]
-        advance(len(part))
-    return chains, log_weight
+    log_weights = steps.new_zeros(chains.count, pieces)
+    log_weights[:, 0] = steps[0] * backends.observe(machine, *start, base, record)["slope"]
+    stride, sweeps = max(min(_RECORDED // chains.count, 2000), 1), len(betas) - 1
+    for piece in range(pieces):
+        stop = 1 + sweeps * (piece + 1) // pieces
+        for first in range(1 + sweeps * piece // pieces, stop, stride):
+            part = slice(first, min(first + stride, stop))
+            slopes = chains.run(part.stop - first, betas[part, None], record)["slope"]
+            log_weights[:, piece] += slopes.double() @ steps[part]
+            advance(part.stop - first)
+    return chains, log_weights.squeeze(1)
+
+
+def equalized(knots: Tensor, lengths: Tensor) -> Tensor:
+    """Move the inner knots so that all gaps hold equal shares of `lengths`, which has an entry for each gap."""
+    reached = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    goals = torch.linspace(0, 1, len(knots)).to(reached)[1:-1] * reached[-1]
+    below = torch.searchsorted(reached, goals) - 1
+    inner = torch.lerp(knots[below], knots[below + 1], (goals - reached[below]) / lengths[below])
+    return torch.cat([knots[:1], inner, knots[-1:]])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Chains, Record
+from .annealing import equalized
 
 
 @dataclass
@@ -78,10 +79,5 @@ class Ladder:
 
     def tune(self) -> None:
         """Move the inner rungs so that every swap is refused equally often."""
-        gaps = self.rejection.mean(0) / max(self.rounds, 1) + 1e-3
-        barrier = torch.cat([gaps.new_zeros(1), gaps.cumsum(0)])
-        goals = torch.linspace(0, 1, len(self.betas)).to(barrier)[1:-1] * barrier[-1]
-        below = torch.searchsorted(barrier, goals) - 1
-        inner = torch.lerp(self.betas[below], self.betas[below + 1], (goals - barrier[below]) / gaps[below])
-        self.betas = torch.cat([self.betas[:1], inner, self.betas[-1:]])
+        self.betas = equalized(self.betas, self.rejection.mean(0) / max(self.rounds, 1) + 1e-3)
         self.rejection, self.rounds = torch.zeros_like(self.rejection), 0

@@ -1,0 +1,54 @@
+"""From the weights of annealing runs in both directions to an interval for log Z."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .estimate import Estimate
+
+_ERRORS = 3.5  # standard errors on each side of the interval
+
+
+def _spread(values: Tensor) -> float:
+    """A standard deviation that ignores outliers."""
+    return float(values.quantile(0.75) - values.quantile(0.25)) / 1.349
+
+
+def _bennett(forward: Tensor, reverse: Tensor, low: float, high: float) -> float:
+    """The log Z in [low, high] at which the two directions are in balance (Bennett 1976), by bisection."""
+    for _ in range(30):
+        middle = (low + high) / 2
+        too_low = (forward - middle).sigmoid().sum() > (middle - reverse).sigmoid().sum()
+        low, high = (middle, high) if too_low else (low, middle)
+    return low
+
+
+def bracket(forward: Tensor, reverse: Tensor) -> Estimate:
+    """An interval from each run's own estimate of log Z.
+
+    The forward weights are unbiased for Z, so their mean gives the lower end whatever they miss. A reverse
+    run overestimates log Z on average if it starts in equilibrium, and one that starts in a heavy mode that
+    the forward runs missed says so by an estimate far above the rest. The upper end honours both, and reverse
+    runs that start in a negligible mode cannot pull the interval down.
+    """
+    count = len(forward)
+    ais = float(forward.logsumexp(0)) - math.log(count)
+    error = float((forward.softmax(0) * count).std()) / math.sqrt(count)
+    spread = min(_spread(forward), _spread(reverse))
+    typical = float(reverse.clamp(min=ais - 3 * spread).mean()) + _ERRORS * spread / math.sqrt(count)
+    outlier = float(reverse.max()) - spread**2 / 2 - math.sqrt(2 * math.log(count)) * spread
+    rounding = 1e-6 * (1 + abs(ais))
+    lower, upper = ais - _ERRORS * error - rounding, max(ais + _ERRORS * error, typical, outlier) + rounding
+    value = _bennett(forward, reverse, ais - error, upper)
+    return Estimate(value, lower, upper, exact=False, forward=ais, reverse=float(reverse.mean()))
+
+
+def combined(parts: Sequence[Estimate]) -> Estimate:
+    """The estimate of a sum, from those of the logs of its terms."""
+    table = torch.tensor(
+        [[p.value, p.lower, p.upper, p.forward, p.reverse] for p in parts], dtype=torch.float64
+    )
+    value, lower, upper, forward, reverse = table.logsumexp(0).tolist()
+    return Estimate(value, lower, upper, exact=False, forward=forward, reverse=reverse)
