@@ -92,7 +92,7 @@ def coupling(folder: Path) -> None:
 
 
 def mode_changes(scores: torch.Tensor, centres: torch.Tensor) -> int:
-    """Moves from the core of one cluster to the core of another, so that dithering at a border does not count."""
+    """Moves from one cluster's core to another's, so that dithering at a border does not count."""
     distance, nearest = torch.cdist(scores, centres[None]).min(-1)
     inside = distance < torch.pdist(centres).min() / 3
     return sum(int(labels[core].diff().count_nonzero()) for labels, core in zip(nearest, inside))

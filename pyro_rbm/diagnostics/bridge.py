@@ -64,7 +64,7 @@ def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = Fals
     | Group | Holds, with dimensions (chain, draw, ...) |
     | --- | --- |
     | `posterior` | the kept sites, and the series: `free_energy`, `energy`, mean activities, projections |
-    | `sample_stats` | the energies again, and the kernel's own figures, such as `swap_rate` and `round_trips` |
+    | `sample_stats` | the energies again, and the kernel's figures, such as `swap_rate` and `round_trips` |
     | `warmup_posterior`, `warmup_sample_stats` | the same for a warm-up that was kept |
     | `constant_data` | `superchain`, which is equal for chains that shared a start |
 

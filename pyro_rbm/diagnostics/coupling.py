@@ -27,7 +27,7 @@ class CouplingBound:
     $$d_\mathrm{TV}(t) \le \mathbb{E}\, \max\big(0, \lceil (\tau - t) / L \rceil\big)$$
 
     Attributes:
-        meeting_times: (pairs,) $\tau$, the sweeps of the later chain until it joined the earlier one, or infinity.
+        meeting_times: (pairs,) $\tau$, the later chain's sweeps until it joined the other, or infinity.
         lag: $L$, the earlier chain's head start.
         max_sweeps: The budget.
     """
@@ -42,7 +42,7 @@ class CouplingBound:
         return bool(self.meeting_times.isfinite().all())
 
     def total_variation(self, sweeps: int) -> Tensor:
-        """(sweeps + 1,) the estimated bound at the start and after each sweep. It is 1 unless all pairs met."""
+        """(sweeps + 1,) the estimated bound at the start and after each sweep: 1 unless all pairs met."""
         if not self.met:
             return torch.ones(sweeps + 1, dtype=torch.float64)
         times, counts = self.meeting_times.unique(return_counts=True)
@@ -63,8 +63,8 @@ class CouplingBound:
         pairs, time = counted(len(self.meeting_times), "pair"), self.mixing_time()
         if time is None:
             return (
-                f"{int(self.meeting_times.isinf().sum()):,} of {pairs} did not meet in {sweeps(self.max_sweeps)}, so "
-                "there is no bound. The chains may mix all the same: see diagnose."
+                f"{int(self.meeting_times.isinf().sum()):,} of {pairs} did not meet in "
+                f"{sweeps(self.max_sweeps)}, so there is no bound. The chains may still mix: see diagnose."
             )
         return (
             f"All {pairs} met. The distance to equilibrium is below 0.05 after at most about {sweeps(time)}."
@@ -78,7 +78,7 @@ def _draw_together(layer: Layer, fields: Tensor) -> Tensor:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             first = layer.draw(fields[0])
         return torch.stack([first, layer.draw(fields[1])])
-    # Real units never become equal by sharing noise, so use the maximal coupling by rejection (Thorisson 2000).
+    # Real units never become equal by sharing noise, so couple them maximally, by rejection.
     normalizers = layer.log_normalizer(fields)
     shift, offset = fields[1] - fields[0], normalizers[1] - normalizers[0]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..infer.run import Run
+from ..infer.run import Run, same_starts
 from ..infer.site_series import Functions, stacked
 from ..sampling.burn_in import BurnIn, burn_in_length
 from ..sampling.convergence import FEWEST_DRAWS, Findings, examine
@@ -21,7 +21,7 @@ _APART = 0.5  # a correlation across the run above which chains are taken to sit
 _UNCHECKED_CHAINS = 4
 
 
-def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
+def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = True) -> Report:
     """Say whether the chains have mixed, how many sweeps of burn-in they need, and what to do now.
 
     The verdict rests on a few series that expose slow modes, on every single unit that was kept, and, unless
@@ -38,6 +38,7 @@ def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
         mcmc: A `VectorizedMCMC` or a `pyro.infer.MCMC` that has been run.
         series: Further series by name. Each is a function from a dict of the kept sites, with shape
             (draws, ...), to one number for each draw.
+        progress: Show a progress bar if the fresh chains take long.
     """
     run = run_of(mcmc, series)
     # A few kept draws are judged together with the end of a long warm-up.
@@ -65,7 +66,9 @@ def diagnose(mcmc: Any, *, series: Functions | None = None) -> Report:
     if burn_in and is_needed(run):
         if run.kernel:
             half = max(run.length // 2 - start, 0) if problems else 0
-            opinion = second_opinion(run, run.kernel, {name: x[:, half:] for name, x in values.items()})
+            opinion = second_opinion(
+                run, run.kernel, {name: x[:, half:] for name, x in values.items()}, progress
+            )
             if opinion.mixed and not opinion.differing:
                 notes.append(wording.of_opinion(opinion))
                 needed = max(needed or 0, opinion.burn_in)
@@ -115,11 +118,9 @@ def _burn_in(run: Run) -> BurnIn:
 
 def _began_together(mcmc: Any) -> bool:
     """Whether Pyro's driver gave all chains of another package's kernel the same start."""
-    workers = getattr(mcmc.sampler, "workers", None)
-    given = getattr(mcmc.sampler, "initial_params", None)
-    if workers is not None:  # parallel chains all get the last chain's start
-        return bool(given)
-    return bool(given) and all((values == values[0]).all() for values in given.values())
+    given = mcmc.sampler.initial_params
+    # Chains in parallel processes all get the last chain's start.
+    return bool(given) and (hasattr(mcmc.sampler, "workers") or not same_starts(given).any())
 
 
 def _row(values: Tensor, findings: Findings, column: int, run: Run) -> SeriesReport:

@@ -105,7 +105,7 @@ class ExactMixing:
         return self.distance(self.laws(sweeps, start))
 
     def mixing_time(self, start: Any = None, distance: float = 0.05) -> float:
-        """The first sweep after which the distance is below `distance`, or infinity if float64 cannot find it."""
+        """The first sweep at which the distance is below `distance`: infinity if float64 cannot find it."""
         if not 0 < distance < 1:
             raise ValueError(f"distance must lie between 0 and 1, not {distance!r}.")
         law = self._law(start)
@@ -145,8 +145,9 @@ def exact_mixing(model: RBM | RBMDistribution) -> ExactMixing:
         raise ValueError(f"exact_mixing takes one RBM, not a batch of shape {tuple(machine.batch_shape)}.")
     if state_count(machine.visible) * state_count(machine.hidden) > MOST_PAIRS:
         raise ValueError(
-            f"exact_mixing lists every (v, h), so it needs discrete layers with at most 2^{MOST_PAIRS.bit_length() - 1} "
-            f"states together, and this model has {machine.visible} and {machine.hidden}. Use coupling_bound or diagnose."
+            "exact_mixing lists every (v, h), so it needs discrete layers with at most "
+            f"2^{MOST_PAIRS.bit_length() - 1} states together, and this model has {machine.visible} and "
+            f"{machine.hidden}. Use coupling_bound or diagnose."
         )
     size = 32 * state_count(machine.visible) * state_count(machine.hidden)
     size += 32 * sum(state_count(layer) * layer.width for layer in (machine.visible, machine.hidden))

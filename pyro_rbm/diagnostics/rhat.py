@@ -40,7 +40,7 @@ def nested_rhat(draws: Any, superchains: Any, rank: bool = True) -> float:
     )
     if values.ndim != 2 or labels.shape != values.shape[:1]:
         raise ValueError(
-            f"draws must have shape (chain, draw) and superchains (chain,), not {values.shape} and {labels.shape}."
+            f"draws must be (chain, draw) and superchains (chain,), not {values.shape} and {labels.shape}."
         )
     numbers = np.unique(labels, return_inverse=True)[1]
     if not numbers.any() or values.shape[1] < (FEWEST_DRAWS if rank else 1):

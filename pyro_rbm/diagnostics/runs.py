@@ -50,7 +50,8 @@ def _stock_run(mcmc: Any) -> Run:
         raise ValueError(
             "This MCMC kept no sites. Drop save_params, or use VectorizedMCMC, which records series."
         )
-    kernel, sites = None, {name: Site(x.shape[2:], x.dtype, x.dtype) for name, x in samples.items()}
+    kernel: Any = None
+    sites = {name: Site(x.shape[2:], x.dtype, x.dtype) for name, x in samples.items()}
     if isinstance(mcmc.kernel, VectorizedKernel):
         kernel = copy.copy(mcmc.kernel)
         if not kernel.sites:  # it was set up only in the workers' processes

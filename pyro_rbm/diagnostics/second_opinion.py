@@ -9,7 +9,8 @@ from torch import Tensor
 from ..infer.run import Run, shared_starts, stretch_length
 from ..infer.sampler import VectorizedKernel
 from ..infer.site_series import site_series, stacked
-from ..sampling.burn_in import burn_in_length, own_random_numbers, until_converged
+from ..progress import progress_bar
+from ..sampling.burn_in import BUDGET, burn_in_length, own_random_numbers, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
 
 _ENOUGH_STARTS, _ENOUGH_GENERAL_STARTS = 16, 4  # the second, where a step may be a whole NUTS trajectory
@@ -40,21 +41,33 @@ def _mean_and_error(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return precise.mean((0, 1)), variance, variance * time / series[..., 0].numel()
 
 
-def second_opinion(run: Run, kernel: VectorizedKernel, series: dict[str, Tensor]) -> Opinion:
-    """Run fresh chains until they pass the test, for a few times the run's length at most, and compare `series`."""
-    target = kernel.target
-    chains = min(max(_ROWS // target.rows, _FEWEST_CHAINS), _CHAINS) if target else _FEWEST_CHAINS
-    budget = min(max((8 if target else 2) * (run.dropped + run.length), _LEAST_BUDGET), _MOST_BUDGET)
-    from_sites = target is None or "energy" not in series
+def _size(run: Run, kernel: VectorizedKernel) -> tuple[int, int]:
+    """The chains and the most steps of the check. Costly chains are fewer, and give up sooner."""
+    if kernel.target is None:
+        chains, factor = _FEWEST_CHAINS, 2
+    elif run.is_tempered:
+        chains, factor = 2 * _FEWEST_CHAINS, 4
+    else:
+        chains, factor = min(max(_ROWS // kernel.target.rows, _FEWEST_CHAINS), _CHAINS), 8
+    steps = run.dropped + run.length
+    budget = max(min(factor * steps, BUDGET // run.sweeps), 2 * steps, _LEAST_BUDGET)
+    return chains, min(budget, _MOST_BUDGET)
+
+
+def second_opinion(run: Run, kernel: VectorizedKernel, series: dict[str, Tensor], progress: bool) -> Opinion:
+    """Run fresh chains until they pass the test or a few times the run's length ends. Compare `series`."""
+    chains, budget = _size(run, kernel)
+    from_sites = kernel.target is None or "energy" not in series
     stride, stretches = stretch_length(kernel, chains), []
 
     with (
         own_random_numbers(next(iter(series.values())).device),
         pyro.poutine.block(),
         pyro.validation_enabled(False),
+        progress_bar(None, "Checking from dispersed starts", "draws", progress) as bar,
     ):
         starts, superchains = shared_starts(kernel, chains)
-        sampler, names = kernel.sampler(starts), []
+        sampler, names = kernel.sampler(starts), list[str]()
 
         def advance(steps: int) -> Tensor:
             parts = []
@@ -64,6 +77,7 @@ def second_opinion(run: Run, kernel: VectorizedKernel, series: dict[str, Tensor]
                 found = draws.series | site_series(draws.sites) if from_sites else draws.series
                 names[:] = found
                 parts.append(stacked(found))
+                bar.update(count)
             stretches.append(torch.cat(parts, 1))
             return stretches[-1]
 

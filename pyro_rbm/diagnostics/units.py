@@ -56,7 +56,7 @@ def _moments(run: Run, name: str, start: int) -> tuple[Tensor, Tensor]:
 
 
 def _changes(run: Run, target: Target) -> tuple[dict[str, Tensor], int]:
-    """How often each free unit changes in one fresh sweep from some of the draws (NaN if clamped), and of how many."""
+    """Each unit's rate of change in a fresh sweep from some draws (NaN if clamped), and their number."""
     count = max(min(_SWEPT // (target.rows * sum(target.machine.weight.shape)), 4096), 1)
     machine, clamp = tiled(target, 1)
     with own_random_numbers(machine.weight.device):

@@ -27,10 +27,6 @@ def _listed(names: list[str]) -> str:
     return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED:,} more"
 
 
-def _is_tempered(run: Run) -> bool:
-    return "round_trips" in run.names("stats")
-
-
 def size(run: Run) -> str:
     thinned = f", {sweeps(run.sweeps)} apart" * (run.sweeps > 1)
     return (
@@ -50,7 +46,7 @@ def of_series(findings: Findings, names: list[str]) -> list[str]:
         "starts": "Chains still resemble their starts: nested R-hat is {:.3f} for {}.".format(
             *worst("starts", findings.nested_rhat)
         ),
-        "memory": "Chains stay where they were: their first and last quarters correlate at {:.2f} in {}.".format(
+        "memory": "Chains stay put: their first and last quarters correlate at {:.2f} in {}.".format(
             *worst("memory", findings.persistence)
         ),
         "drift": "The chains are still drifting, by {:+.2f} standard deviations in {}.".format(
@@ -88,7 +84,7 @@ def notes(run: Run, units: Units) -> list[str]:
     if not run.names("sites"):
         found.append("No sites were kept, so single units were not checked.")
     stats = run.names("stats")
-    if _is_tempered(run):
+    if run.is_tempered:
         rates = run.joined("stats", "swap_rate", run.warmup).mean((0, 1))
         trips = int(run.joined("stats", "round_trips", run.length - 1).sum())
         found.append(
@@ -125,7 +121,7 @@ def longer(run: Run) -> str:
 
 
 def apart(run: Run) -> str:
-    if _is_tempered(run):
+    if run.is_tempered:
         return (
             f"Chains sit in different modes despite tempering. Add rungs if swap rates are low. {longer(run)}"
         )

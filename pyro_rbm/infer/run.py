@@ -45,6 +45,10 @@ class Run:
         """The sweeps between two draws."""
         return self.kernel.sweeps if self.kernel else 1
 
+    @property
+    def is_tempered(self) -> bool:
+        return "round_trips" in self.names("stats")
+
     def add(self, count: int, draws: Draws, warmup: bool) -> None:
         self.stretches.append((count, draws))
         self.length += count
@@ -69,7 +73,7 @@ class Run:
     def joined(
         self, group: Group, name: str, start: int, stop: int | None = None, compact: bool = False
     ) -> Tensor:
-        """These draws as one new tensor. A site has the dtype that users get, unless it is to be `compact`."""
+        """These draws as one new tensor. A site has the dtype that users get, unless it is `compact`."""
         pieces = list(self.pieces(group, name, start, stop))
         lengths, like = [piece.shape[1] for piece in pieces], pieces[0]
         dtype = self.sites[name].dtype if group == "sites" and not compact else like.dtype

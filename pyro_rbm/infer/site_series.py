@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from ..memory import require_memory
 from .sampler import Site
 
 Functions = Mapping[str, Callable[[dict[str, Tensor]], Tensor]]
 _EVALUATED = 2**22  # numbers that a user's function gets at once
+_COPIES = 4  # of the series that the convergence test holds at once
 _FEW = 4  # a site with no more numbers than this is its own series
 
 
@@ -45,8 +47,8 @@ def evaluated(functions: Functions, draws: dict[str, Tensor], sites: dict[str, S
                 result = torch.as_tensor(function(flat), device=some.device)
             if result.shape != (len(some),):
                 raise ValueError(
-                    f"The series {name!r} returned shape {tuple(result.shape)} for {len(some)} draws. It gets a "
-                    "dict of sites, each of shape (draws, ...), and must return one number for each draw."
+                    f"The series {name!r} returned shape {tuple(result.shape)} for {len(some)} draws. It "
+                    "gets a dict of sites, of shape (draws, ...), and must return one number for each draw."
                 )
             parts[name].append(result.detach() if result.is_floating_point() else result.float())
     return {name: torch.cat(results).view(chains, count) for name, results in parts.items()}
@@ -61,5 +63,10 @@ def merged(series: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tens
 
 def stacked(series: dict[str, Tensor]) -> Tensor:
     """(chain, draw, series), in at least single precision."""
+    size = _COPIES * sum(x.numel() * x.element_size() for x in series.values())
+    device = next(iter(series.values())).device
+    require_memory(
+        size, device, "Testing these series", "Thin with the kernel's sweeps=, or use fewer chains."
+    )
     values = torch.stack(list(series.values()), -1)
     return values if values.dtype == torch.float64 else values.float()

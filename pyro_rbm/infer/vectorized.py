@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import pyro
@@ -15,6 +16,7 @@ from ..data.arrays import SOFT
 from ..data.rows import Rows
 from ..layers.base import positive_count
 from ..memory import require_memory
+from ..models.rbm import RBM
 from ..progress import progress_bar
 from ..sampling.burn_in import until_converged
 from .run import Run, same_starts, shared_starts, stretch_length
@@ -31,8 +33,8 @@ _DATA_STARTS = 1024
 class VectorizedMCMC(MCMC):
     """Pyro's `MCMC` for this package's kernels, running all chains at once from dispersed starts.
 
-    Binary draws are stored in a byte each and handed out as floats. The warm-up is kept, and a few series that
-    expose slow modes are recorded at every draw, so `diagnose` works even if no site is saved.
+    Binary draws are stored in a byte each and handed out as floats. The warm-up is kept, and a few series
+    that expose slow modes are recorded at every draw, so `diagnose` works even if no site is saved.
 
     >>> from pyro_rbm import RBM, BlockGibbs
     >>> mcmc = VectorizedMCMC(BlockGibbs(RBM(6, 4)), num_samples=100, warmup_steps="auto", num_chains=64)
@@ -43,17 +45,17 @@ class VectorizedMCMC(MCMC):
     Args:
         kernel: `BlockGibbs`, `ParallelTempering` or `GibbsNUTS`.
         num_samples: The draws of each chain.
-        warmup_steps: The draws before those; as many by default. `"auto"` warms up until the burn-in test passes.
+        warmup_steps: The draws before those; as many by default. `"auto"` runs until the burn-in test passes.
         initial_params: Starts of shape (chain, *site shape), or of the site's own shape for all chains.
         num_chains: From 1 to as many as fit in memory.
-        hook_fn: Called as `hook_fn(kernel, sites, stage, i)` after each draw, with sites of shape (chain, ...).
+        hook_fn: Called as `hook_fn(kernel, sites, stage, i)` after each draw, with (chain, ...) sites.
         mp_context: Unused, since there is one process.
         disable_progbar: Hide the progress bar.
         disable_validation: As in Pyro.
         transforms: Must be None: draws are always in the sites' own support.
         save_params: The sites to keep. The default is all, and `[]` keeps only the series.
-        series: Further series by name. Each is a function from a dict of sites, with shape (draws, ...), to one
-            number for each draw.
+        series: Further series by name. Each is a function from a dict of sites, with shape (draws, ...),
+            to one number for each draw.
         start_data: Rows of visible values, at which some of the chains start.
         save_warmup: Whether to keep the sites during warm-up. The series are always kept.
         max_warmup_steps: The budget of `"auto"`, which warns if it ends first.
@@ -84,8 +86,8 @@ class VectorizedMCMC(MCMC):
     ) -> None:
         if not isinstance(kernel, VectorizedKernel):
             raise TypeError(
-                f"VectorizedMCMC runs BlockGibbs, ParallelTempering and GibbsNUTS, not {type(kernel).__name__}. "
-                "Wrap a model in one of those, or use pyro.infer.MCMC."
+                f"VectorizedMCMC runs BlockGibbs, ParallelTempering and GibbsNUTS, "
+                f"not {type(kernel).__name__}. Wrap a model in one of those, or use pyro.infer.MCMC."
             )
         if transforms:
             raise ValueError("VectorizedMCMC takes no transforms: its draws are in the sites' own support.")
@@ -133,7 +135,7 @@ class VectorizedMCMC(MCMC):
             self.kernel.cleanup()
 
     def extend(self, num_samples: int, discard: bool = False) -> None:
-        """Continue every chain for `num_samples` more draws. With `discard`, all earlier draws become warm-up."""
+        """Continue every chain for `num_samples` more draws. With `discard`, earlier ones become warm-up."""
         run = self.finished
         self._require_memory(0, positive_count(num_samples, "num_samples"))
         if discard:
@@ -157,27 +159,33 @@ class VectorizedMCMC(MCMC):
     def _known(self, names: Collection[str], argument: str) -> list[str]:
         if unknown := [name for name in names if name not in self._kernel.sites]:
             raise ValueError(
-                f"{argument} names {unknown[0]!r}, but the sites that are sampled are {list(self._kernel.sites)}."
+                f"{argument} names {unknown[0]!r}, but the sampled sites are {list(self._kernel.sites)}."
             )
         return [name for name in self._kernel.sites if name in names]
 
+    def _start_rows(self) -> Tensor | None:
+        if self.start_data is None:
+            return None
+        target, model = self._kernel.target, self._kernel.model
+        if target is None:
+            raise ValueError("start_data needs a model that is one RBM. Pass initial_params instead.")
+        layer = next(target.machine.members()).visible
+        rows_of = model.rows if isinstance(model, RBM) else partial(Rows, layer=layer)
+        rows = rows_of(self.start_data, allow=SOFT, name="start_data").pick(_DATA_STARTS)
+        return rows.where(layer.contains(rows), rows.round())  # grey levels are not states
+
     def _starts(self) -> tuple[dict[str, Tensor], Tensor]:
-        kernel, data = self._kernel, self.start_data
+        kernel = self._kernel
         if not self.initial_params:
-            if data is not None:
-                if kernel.target is None:
-                    raise ValueError("start_data needs a model that is one RBM. Pass initial_params instead.")
-                layer = next(kernel.target.machine.members()).visible
-                data = Rows(data, layer, SOFT, "start_data").pick(_DATA_STARTS)
-            return shared_starts(kernel, self.num_chains, data)
+            return shared_starts(kernel, self.num_chains, self._start_rows())
         starts = {}
         for name in self._known(self.initial_params, "initial_params"):
             given, shape = self.initial_params[name], (self.num_chains, *kernel.sites[name].shape)
             values = given.detach() if isinstance(given, Tensor) else torch.tensor(given)
             if values.shape not in (shape, shape[1:]):
                 raise ValueError(
-                    f"initial_params[{name!r}] has shape {tuple(values.shape)}. With num_chains={self.num_chains} "
-                    f"it must be {shape}, or {shape[1:]} to start every chain there."
+                    f"initial_params[{name!r}] has shape {tuple(values.shape)}. With "
+                    f"num_chains={self.num_chains} it must be {shape}, or {shape[1:]} to start all there."
                 )
             starts[name] = values.expand(shape)
         return starts, same_starts(starts)
@@ -199,7 +207,7 @@ class VectorizedMCMC(MCMC):
             size,
             target.machine.weight.device if target else torch.device("cpu"),
             f"{self.num_chains:,} chains of {warmup + draws:,} draws",
-            "Keep fewer sites with save_params (an empty list still allows diagnose), pass save_warmup=False, "
+            "Keep fewer sites with save_params (diagnose works with none), pass save_warmup=False, "
             "thin with the kernel's sweeps=, or use fewer chains or draws.",
         )
 
@@ -215,9 +223,9 @@ class VectorizedMCMC(MCMC):
         self.warmed_up = until_converged(advance, run.superchains, self.max_warmup_steps) is not None
         if not self.warmed_up:
             warnings.warn(
-                f"The chains had not passed the burn-in test when the budget of {self.max_warmup_steps:,} warm-up "
-                "steps ended, so their draws cannot be trusted. See diagnose(mcmc); then use ParallelTempering, "
-                "raise max_warmup_steps or the kernel's sweeps, or continue with mcmc.extend.",
+                f"The chains had not passed the burn-in test when the budget of {self.max_warmup_steps:,} "
+                "warm-up steps ended, so their draws cannot be trusted. See diagnose(mcmc); then use "
+                "ParallelTempering, raise max_warmup_steps or the kernel's sweeps, or call mcmc.extend.",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -258,7 +266,7 @@ class VectorizedMCMC(MCMC):
         return self._run
 
     @property
-    def _samples(self) -> dict[str, Tensor]:
+    def _samples(self) -> dict[str, Tensor]:  # type: ignore[override]
         run = self.finished
         return {name: run.joined("sites", name, run.warmup) for name in self._keep}
 
@@ -288,7 +296,7 @@ class VectorizedMCMC(MCMC):
         return self.finished.series(0 if warmup else self.finished.warmup)
 
     def diagnostics(self) -> dict[str, Any]:
-        """`n_eff` and `r_hat` of each kept site, NaN only for units that never change. See also `diagnose`."""
+        """`n_eff` and `r_hat` of each kept site, NaN only for units that never change."""
         run = self.finished
         found: dict[str, Any] = {name: statistics(run, "sites", name) for name in self._keep}
         steps: Any = torch.zeros(self.num_chains, 0)

@@ -29,7 +29,7 @@ def _tile_shape(units: int, shape: Shape | None) -> Shape:
 
 
 def _mosaic(rows: Tensor, shape: Shape | None, columns: int | None, **style: Any) -> tuple[Any, Any, Shape]:
-    """One image of all the tiles, which draws far faster than axes for each. Also returns the tiles' pitch."""
+    """One image of all the tiles, which draws far faster than axes for each, and the tiles' pitch."""
     if len(rows) > _MOST_TILES:
         raise ValueError(f"{len(rows):,} pictures are too many to see. Pass at most {_MOST_TILES:,}.")
     height, width = _tile_shape(rows.shape[1], shape)
@@ -86,7 +86,7 @@ def film_strip(
     """A line of evenly spaced frames for each of a few chains.
 
     Args:
-        draws: An MCMC run, whose warm-up is shown too, or an array of shape (draw, units) or (chain, draw, units).
+        draws: An MCMC run, with its warm-up, or an array of (draw, units) or (chain, draw, units).
         shape: As for `samples`.
         site: The site of a run to show. By default, the visible one.
     """

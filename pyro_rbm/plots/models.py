@@ -64,15 +64,15 @@ def _some(rows: Any, name: str) -> Tensor:
 
 
 def principal_components(data: Any, samples: Any) -> Any:
-    """Data and samples on the data's first two principal components, which shows a missing or overweight mode.
+    """Data and samples on the data's first two principal components, where a missing mode shows.
 
     Both have shape (rows, units). At most 5,000 rows of each are drawn.
     """
     real, drawn = _some(data, "data"), _some(samples, "samples")
     if real.shape[1] != drawn.shape[1] or min(real.shape) < 2:
         raise ValueError(
-            f"data has shape {tuple(real.shape)} and samples {tuple(drawn.shape)}. They need the same units, and "
-            "the data two rows and two units at least."
+            f"data has shape {tuple(real.shape)} and samples {tuple(drawn.shape)}. They need the same "
+            "units, and the data two rows and two units at least."
         )
     centre = real.mean(0)
     directions = singular_vectors((real - centre).T, 2).T
@@ -150,8 +150,8 @@ def energy_landscape(model: RBM | RBMDistribution) -> Any:
     )
     if not real and state_count(machine.visible) > _MOST_STATES:
         raise ValueError(
-            f"A landscape needs at most {_MOST_STATES:,} visible states, or one or two Gaussian units, and this "
-            f"model has {machine.visible}. Use principal_components for a larger one."
+            f"A landscape needs at most {_MOST_STATES:,} visible states, or one or two Gaussian units, and "
+            f"this model has {machine.visible}. Use principal_components for a larger one."
         )
     figure, axes = subplots(1, 1, (6.5, 5))
     (_real_landscape if real else _discrete_landscape)(machine, model.temperature, figure, axes[0, 0])

@@ -14,10 +14,10 @@ _DIRECTIONS = 6
 def balanced_base(chains: Chains, rows: int = 1) -> Base:
     r"""Fields of shape (rows, width), from plain chains at dispersed starts that are laid out as (copy, row).
 
-    Along the path, a mode's log weight changes at the rate of its mean slope, $t(v)^\top W t(h) - a^\top t$. If
-    the modes' slopes differ by many nats, each rung holds only one of them, and no state of another gets through.
-    So after matching the units' means, $a$ takes in the regression of the slope on the few directions in which the
-    chains lie apart.
+    Along the path, a mode's log weight changes at the rate of its mean slope,
+    $t(v)^\top W t(h) - a^\top t$. If the modes' slopes differ by many nats, each rung holds only one of
+    them, and no state of another gets through. So after matching the units' means, $a$ takes in the
+    regression of the slope on the few directions in which the chains lie apart.
     """
     machine, snapshots = chains.machine, []
     chains.run(_SETTLING)

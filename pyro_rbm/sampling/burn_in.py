@@ -35,7 +35,7 @@ def own_random_numbers(device: torch.device) -> AbstractContextManager[None]:
 
 
 def superchain_size(chains: int) -> int:
-    """How many chains share each start: about half the root of their number, and a divisor of it if one is near."""
+    """How many chains share each start: about half the root of their number, or a divisor near that."""
     most = max(math.isqrt(chains) // 2, 1)
     return next((size for size in range(most, most // 2, -1) if chains % size == 0), most)
 

@@ -39,7 +39,7 @@ def standardized(series: Tensor) -> Tensor:
 
 
 def autocorrelation(scores: Tensor) -> Tensor:
-    """(lag, series) of standardized series. It is taken about the mean of all chains, so a stuck chain counts."""
+    """(lag, series) of standardized series. It is about the mean of all chains, so a stuck one counts."""
     draws = scores.shape[1]
     chains = scores[:: min(-(-scores.numel() // _SPECTRUM), max(len(scores) // _MANY_CHAINS, 1))]
     spectrum = torch.fft.rfft(chains.mT, 1 << (2 * draws - 1).bit_length())
@@ -68,7 +68,7 @@ class Nested(NamedTuple):
 
 
 def nested(series: Tensor, superchains: Tensor) -> Nested:
-    r"""Nested $\hat R$ (Margossian et al. 2024), for chains numbered 0, 1, ... by the start that they share."""
+    r"""Nested $\hat R$ (Margossian et al. 2024), for chains numbered 0, 1, ... by their start."""
     means, superchains = series.mean(1).double(), superchains.to(series.device)
     sizes = torch.bincount(superchains)[:, None].to(means)
 

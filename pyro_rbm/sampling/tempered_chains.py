@@ -29,8 +29,8 @@ class Path(NamedTuple):
 class TemperedChains(Chains):
     """Parallel tempering behind the interface of plain chains, which are laid out as (copy, row).
 
-    A sweep moves every rung, then offers swaps. With a `record`, `run` also returns `"swap_rate"` for each pair
-    of rungs, `"beta"` for each rung, and `"round_trips"` so far.
+    A sweep moves every rung, then offers swaps. With a `record`, `run` also returns `"swap_rate"` for each
+    pair of rungs, `"beta"` for each rung, and `"round_trips"` so far.
 
     Attributes:
         adapting: Whether the rungs are still being moved.

@@ -1,6 +1,7 @@
 """Models and shortcuts for the tests of sampling and diagnostics."""
 
 import torch
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
 from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC
 
@@ -12,7 +13,7 @@ def two_modes(coupling, visible=6, hidden=4, tilt=0.0):
 
 
 def finished(model, draws=100, warmup=100, chains=64, **options):
-    kernel = model if isinstance(model, BlockGibbs) else BlockGibbs(model)
+    kernel = model if isinstance(model, MCMCKernel) else BlockGibbs(model)
     mcmc = VectorizedMCMC(kernel, draws, warmup, num_chains=chains, disable_progbar=True, **options)
     mcmc.run()
     return mcmc

@@ -38,7 +38,7 @@ def test_each_row_of_a_plate_keeps_its_evidence():
 
 
 def test_modes_with_very_different_slopes_still_cross_the_ladder():
-    # One hidden unit switches on a sharp pattern. The rest of the mass is noise, with no coupling energy at all.
+    # One hidden unit switches on a sharp pattern. The rest of the mass is noise, with no coupling energy.
     weight, bias = torch.full((60, 1), 6.0), torch.full((60,), -1.0)
     gain = (torch.nn.functional.softplus(bias + 6) - torch.nn.functional.softplus(bias)).sum()
     mcmc = finished(ParallelTempering(RBM.from_weights(weight, bias, -gain[None])), 1000, 500, 16)

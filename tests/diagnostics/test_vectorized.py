@@ -85,7 +85,7 @@ def test_only_the_sites_asked_for_are_kept(names):
 
 
 def test_default_starts_are_dispersed_and_shared_by_superchains():
-    data = torch.tensor([[1.0, 0] * 10])
+    data = torch.tensor([[0.9, 0.2] * 10])
     mcmc = finished(RBM(20, 4), 1, 0, 256, start_data=data.numpy())
     starts = mcmc.get_starts()["v"].view(32, 8, 20)
     assert (starts == starts[:, :1]).all()
