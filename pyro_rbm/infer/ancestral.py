@@ -1,7 +1,6 @@
 """Directed sites below the chains' own, drawn by a forward pass from each state."""
 
 from collections.abc import Collection
-from typing import Any
 
 from torch import Tensor
 
@@ -20,9 +19,6 @@ class AncestralSampler(Sampler):
         parents = frozenset[str]().union(*(reading.nodes[name].parents for name in names))
         self.parents = [name for name in sites if name in parents and name not in names]
         self.draw = forward_pass(reading, [name for name in sites if name in names])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "chains"), name)
 
     def advance(self, draws: int, keep: Collection[str], warmup: bool) -> Draws:
         wanted = [name for name in keep if name in self.names]

@@ -66,8 +66,8 @@ class BlockGibbs(Kernel):
                 choose(target.machine)
         elif self.backend not in (None, "auto", "reference"):
             raise RuntimeError(
-                f"The {self.backend} backend cannot run this model, since its posterior over {list(sites)} is "
-                "not one RBM. Use backend='auto', or declare observations with evidence()."
+                f"The {self.backend} backend cannot run this model, since its posterior over {list(sites)} "
+                "is not one RBM. Use backend='auto', or declare observations with evidence()."
             )
         self._prepared = (reading, None if target else self.plan(reading))
         self.sites, self.target = sites, target
@@ -97,18 +97,15 @@ class BlockGibbs(Kernel):
 
     def _layers(self, target: Target, count: int, data: Tensor | None) -> dict[str, Tensor]:
         machine, _ = tiled(target, count)
-        nodes = self.reading.nodes
-
-        def as_site(name: str, rows: Tensor) -> Tensor:
-            node = nodes[name]
-            free = torch.as_tensor(node.free, device=rows.device)
-            return torch.where(free, rows.reshape(count, *node.value.shape), node.value)
-
-        v = as_site(target.visible, dispersed(machine, count * target.rows, data))
+        v = self._as_site(target.visible, dispersed(machine, count * target.rows, data))
         if target.hidden is None:
             return {target.visible: v}
-        h = machine.hidden.draw(machine.hidden_field(v.reshape(count * target.rows, -1)))
-        return {target.visible: v, target.hidden: as_site(target.hidden, h)}
+        h = machine.hidden.draw(machine.hidden_field(v.flatten(0, -2)))
+        return {target.visible: v, target.hidden: self._as_site(target.hidden, h)}
+
+    def _as_site(self, name: str, rows: Tensor) -> Tensor:
+        node = self.reading.nodes[name]
+        return node.clamped(rows.reshape(-1, *node.value.shape))
 
     def complete(self, starts: dict[str, Tensor]) -> dict[str, Tensor]:
         """Checked copies of `starts`, with dispersed values for the sites that it omits."""
@@ -127,10 +124,9 @@ class BlockGibbs(Kernel):
         if target.visible not in values:
             values = self._layers(target, count, None) | values
             if target.hidden in starts:  # a sweep begins with h, so it has to leave its mark on v
-                machine, visible = tiled(target, count)[0], nodes[target.visible]
+                machine = tiled(target, count)[0]
                 v = machine.visible.draw(machine.visible_field(values[target.hidden].flatten(0, -2)))
-                free = torch.as_tensor(visible.free, device=v.device)
-                values[target.visible] = torch.where(free, v.view(count, *visible.value.shape), visible.value)
+                values[target.visible] = self._as_site(target.visible, v)
         return values
 
     def sampler(self, starts: dict[str, Tensor]) -> Sampler:

@@ -83,11 +83,11 @@ def _split(node: Node, site: str, layer: Layer | None, free: Tensor | None) -> l
 def _check(block: Block) -> None:
     node, name = block.node, type(block.family).__name__
     if not isinstance(block.family, (*DISCRETE, distributions.Normal)):
-        continuous = node.layer is None and not block.family.support.is_discrete
         raise refusal(
             node.name,
             f"has latent {name} units, and block Gibbs moves only Bernoulli, spin, categorical, one-hot and "
-            "Normal ones. " + ("Use GibbsNUTS." if continuous else "Condition on the site, or sum it out."),
+            "Normal ones. "
+            + ("Use GibbsNUTS." if node.is_continuous else "Condition on the site, or sum it out."),
         )
     if isinstance(block.family, distributions.Normal):
         check_proper(node)

@@ -28,12 +28,15 @@ def families(fn: Any) -> list[Any]:
 
 
 def _log_prob(fn: Any, value: Tensor) -> Tensor:
-    """`fn.log_prob`, continued between the values of a spin along a straight line, as a bit's is."""
+    """`fn.log_prob`, continued between the values of a spin along a straight line, as a bit's is.
+
+    A concatenation gets an entry for each unit.
+    """
     if isinstance(fn, Spin):
         return fn.field * value - torch.logaddexp(fn.field, -fn.field)
     if isinstance(fn, Concatenated):
         pieces = zip(families(fn), value.split(fn.sizes, -1))
-        return torch.stack([_log_prob(family, piece).sum(-1) for family, piece in pieces]).sum(0)
+        return torch.cat([_log_prob(family, piece) for family, piece in pieces], -1)
     return fn.log_prob(value)
 
 
@@ -50,9 +53,9 @@ class Density:
             if node.is_rbm and node.parents & self.moving and not is_small(node.fn.base.machine):
                 raise refusal(
                     node.name,
-                    f"is an RBM whose parameters depend on {sorted(node.parents & self.moving)}, and it is too "
-                    "large for an exact log Z. Keep its parameters fixed, give it at most 25 units in one "
-                    "layer, or learn them with SVI(..., loss=ContrastiveDivergence()).",
+                    f"is an RBM whose parameters depend on {sorted(node.parents & self.moving)}, and it is "
+                    "too large for an exact log Z. Keep its parameters fixed, give it at most 25 units in "
+                    "one layer, or learn them with SVI(..., loss=ContrastiveDivergence()).",
                 )
 
     def term(self, node: Node, messages: dict[str, Any], values: Mapping[str, Tensor]) -> Tensor:
@@ -70,4 +73,6 @@ class Density:
             log_prob = torch.where(fn.base.support.check(value), log_prob, -torch.inf)
         if node.name in self.reading.ancestral:  # its missing entries are summed out
             log_prob = torch.where(torch.as_tensor(node.free), 0.0, log_prob)
+        if isinstance(fn.base, Concatenated):
+            log_prob = log_prob.sum(-1)
         return fn.weighted(log_prob) if self.weighted else log_prob

@@ -34,8 +34,8 @@ def energy_sites(reading: Reading, guided: Collection[str]) -> tuple[list[str], 
         if RAW + name in tied and name not in tied:
             raise refusal(
                 name,
-                "has data that a factor reads directly, so a chain could not move it. Compute the factor from "
-                "the value that pyro.sample returns.",
+                "has data that a factor reads directly, so a chain could not move it. Compute the factor "
+                "from the value that pyro.sample returns.",
             )
     members = [name for name in plain if name in tied]
     factors = [factor for factor in factors if not factor.parents.isdisjoint(members)]

@@ -48,7 +48,7 @@ def evidence(name: str, likelihood: Callable[[Tensor], Any], units: Tensor, obs:
         raise refusal(
             name,
             f"needs one scalar distribution for each of {units.shape[-1]} units, and likelihood returned "
-            f"one of shape {tuple(each.batch_shape + each.event_shape)}. Use pyro.sample for other likelihoods.",
+            f"one of shape {tuple(each.batch_shape + each.event_shape)}. Use pyro.sample instead.",
         )
     if obs is not None:
         obs = as_tensor(obs, floats, "obs")

@@ -58,11 +58,7 @@ class GibbsNUTS(BlockGibbs):
     def plan(self, reading: Reading) -> Plan:
         sites = describe(reading, self.model)
         continuous = [
-            node.name
-            for node in reading.core
-            if node.name in sites.keys() - reading.ancestral
-            and node.layer is None
-            and not node.fn.base.support.is_discrete
+            name for name in sites if name not in reading.ancestral and reading.nodes[name].is_continuous
         ]
         if not continuous:
             return Plan(reading, sites)
@@ -80,10 +76,10 @@ class _NUTSPlan(Plan):
             if bounds := node.bounded_by & reading.latent:
                 raise refusal(
                     node.name,
-                    f"has a support that depends on {sorted(bounds)}, which NUTS cannot follow. Sample it on a "
-                    "fixed range, and rescale the value.",
+                    f"has a support that depends on {sorted(bounds)}, which NUTS cannot follow. Sample it "
+                    "on a fixed range, and rescale the value.",
                 )
-            if node.free is not True and node.fn.base.event_shape:
+            if node.free is not True and not node.has_separate_entries:
                 raise refusal(
                     node.name, "is partly missing, but its entries are not separate. Split the site."
                 )
@@ -106,9 +102,7 @@ class _NUTSPlan(Plan):
                 own = torch.zeros_like(node.value).masked_scatter(node.free, own)
             value = transform(own)
             jacobians.append(transform.log_abs_det_jacobian(own, value).sum())
-            values[name] = (
-                torch.where(node.free, value, node.value) if isinstance(node.free, Tensor) else value
-            )
+            values[name] = node.clamped(value)
         return values, sum(jacobians[1:], jacobians[0])
 
     def log_density(self, density: Density, values: Values) -> Tensor:
@@ -116,13 +110,26 @@ class _NUTSPlan(Plan):
         terms = [density.term(node, messages, values).sum(dtype=torch.float64) for node in density.nodes]
         return sum(terms[1:], terms[0])
 
-    def context_starts(self, count: int) -> Values:
+    def impossible_site(self, values: Values) -> str | None:
+        """A site whose log density is not finite at one chain's values, where NUTS could not move."""
+        messages = replay(self.reading, values)
+        terms = {node.name: self.density.term(node, messages, values) for node in self.density.nodes}
+        return next((name for name, term in terms.items() if not term.isfinite().all()), None)
+
+    def _random_start(self) -> Values:
         like = self.unconstrained({name: self.reading.nodes[name].value for name in self.transforms})
-        starts = [
-            self.constrained({name: torch.empty_like(z).uniform_(-2, 2) for name, z in like.items()})[0]
-            for _ in range(count)
-        ]
-        return {name: torch.stack([start[name] for start in starts]) for name in like}
+        for attempt in range(100):
+            reach = 2 + attempt / 10
+            start = self.constrained(
+                {n: torch.empty_like(z).uniform_(-reach, reach) for n, z in like.items()}
+            )[0]
+            if self.impossible_site(start) is None:
+                break
+        return start
+
+    def context_starts(self, count: int) -> Values:
+        starts = [self._random_start() for _ in range(count)]
+        return {name: torch.stack([start[name] for start in starts]) for name in self.transforms}
 
     def sampler(self, values: Values, sweeps: int) -> Sampler:
         context = self.context(values)
@@ -137,8 +144,13 @@ class _Alternation(StepwiseSampler):
         super().__init__(plan.sites, sweeps)
         self.plan, self.walk, self.context = plan, walk, context
         self.blocked = walk.values() if walk else {}
-        self.kernels = []
+        self.kernels: list[Any] = []
         for chain in range(len(next(iter(context.values())))):
+            if site := plan.impossible_site(self._of(chain, self.blocked | context)):
+                raise refusal(
+                    site,
+                    "has a log density that is NaN or infinite at the start. Pass other initial_params.",
+                )
             kernel = NUTS(potential_fn=partial(self._potential, chain), **plan.options)
             kernel.initial_params = plan.unconstrained(self._of(chain, context))
             with torch.enable_grad():

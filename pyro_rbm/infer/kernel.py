@@ -9,10 +9,12 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.infer.mcmc.api import MAX_SEED
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from ..layers.base import positive_count
+from ..randomness import seeded
 from .node import refusal
 from .sampler import Sampler, VectorizedKernel
 
@@ -58,8 +60,7 @@ class Kernel(MCMCKernel, VectorizedKernel):
             if self._store is not None:
                 pyro.get_param_store().set_state(self._store)
             # Pyro seeds worker i with seed + i. Parameters that the model creates must be the same in all.
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed((torch.initial_seed() - worker) % (2**32 - 1))
+            with seeded((torch.initial_seed() - worker) % MAX_SEED, torch.device("cpu")):
                 self.prepare(call)
         self.check_names(self._saved or (), "save_params")
 
@@ -72,7 +73,7 @@ class Kernel(MCMCKernel, VectorizedKernel):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker starts with an empty parameter store, and would sample an untrained model.
-        spawning = multiprocessing.context.get_spawning_popen() is not None  # type: ignore[attr-defined]
+        spawning = multiprocessing.context.get_spawning_popen() is not None
         store = pyro.get_param_store().get_state() if spawning else None
         return vars(self) | {"_chain": None, "_prepared": None, "_store": store}
 

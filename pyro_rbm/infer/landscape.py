@@ -129,6 +129,22 @@ class Landscape:
         """`point` with a new value for one block."""
         return self.at([x if i == index else old for i, old in enumerate(point.blocks)], point.context)
 
+    def entrywise(self, point: Point, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For one chain with a block at `x`: the other sites' terms that have its shape, and their slope."""
+        block = self.blocks[index]
+        with torch.enable_grad():
+            own = x[0].detach().requires_grad_()
+            values = self.join([own if i == index else old[0] for i, old in enumerate(point.blocks)])
+            values |= {name: value[0] for name, value in point.context.items()}
+            messages, total = replay(self.reading, values), 0 * own
+            for node in self.density.nodes:
+                if block.site in node.parents and node.fn.summed == block.node.event_dim:
+                    term = self.density.term(node, messages, values)
+                    if term.shape == values[block.site].shape:
+                        total = total + block.to_rows(block.cut(term), self.dims)
+            (slope,) = torch.autograd.grad(total.sum(), own)
+        return total.detach().nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE), slope.nan_to_num(0, 0, 0)
+
     @property
     def batch(self) -> int:
         """How many chains one vectorised run takes."""

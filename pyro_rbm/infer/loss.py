@@ -69,38 +69,21 @@ class ContrastiveDivergence(Trace_ELBO):
         call = partial(poutine.replay(model, guide_trace), *args, **kwargs)
         completion = _Completion(max(self.k, _FILLING))
         trace = poutine.trace(completion(call)).get_trace()
-        reading, phases = self._read(model, call, trace, guided)
-        tied = phases.members if phases else []
-        for name, data in completion.incomplete.items():
-            if not reading.nodes[name].is_rbm:
-                trace.nodes[name]["value"] = data
-            elif any(trace.nodes[child.name]["is_observed"] for child in reading.children(name)):
-                raise refusal(
-                    name, "has missing units and observed sites below it. Sample them in the guide."
-                )
+        reading, phases = self._read(model, call, trace, guide_trace, guided)
         if phases:
             trace = self._contrast_energy(phases, call, trace)
-        for name, site in _sites(trace).items():
-            if name in guided and _is_exact_leaf(reading, site, guide_trace.nodes[name]):
-                guide_trace.remove_node(name)
-                trace.remove_node(name)
-            elif not (site["is_observed"] or name in guided or name in tied):
-                if name not in reading.ancestral:
-                    raise refusal(name, "is latent, and the data depend on it. Add it to the guide.")
-                trace.remove_node(name)
+        energy = {*phases.members, *phases.factors} if phases else set()
+        completion.restore(trace, reading, energy)
+        _drop_leaves(trace, guide_trace, reading, guided, energy)
         # Pyro trains a site that has no reparameterised draw by the values of the terms, not their gradients.
         scored = any(not site["fn"].has_rsample for n, site in _sites(guide_trace).items() if n in guided)
         for name, node in reading.nodes.items():
             upstream = node.parents & guided if scored else set()
-            if upstream and (
-                not is_small(node.fn.base.machine)
-                if node.is_rbm
-                else phases and name in tied + phases.factors
-            ):
+            if upstream and (name in energy or (node.is_rbm and not is_small(node.fn.base.machine))):
                 raise refusal(
                     name,
-                    f"has a log Z that depends on {sorted(upstream)} and cannot be computed, which a guide with "
-                    "discrete sites needs. Give the guide only sites with rsample, or use a smaller RBM.",
+                    f"has a log Z that depends on {sorted(upstream)} and cannot be computed, which a guide "
+                    "with discrete sites needs. Give the guide only sites with rsample, or use a small RBM.",
                 )
             if node.is_rbm:
                 self._contrast_rbm(trace.nodes[name], bool(upstream), scored and name in guided)
@@ -110,12 +93,15 @@ class ContrastiveDivergence(Trace_ELBO):
         return trace, guide_trace
 
     def _read(
-        self, model: Any, call: Callable[[], Any], trace: Trace, guided: set[str]
+        self, model: Any, call: Callable[[], Any], trace: Trace, guide_trace: Trace, guided: set[str]
     ) -> tuple[Reading, Phases | None]:
         """The model's structure, which is read again only when its sites change."""
         key = model, guided, [(name, site["is_observed"]) for name, site in _sites(trace).items()]
         if self._structure is None or self._structure[0] != key:
             reading = read(call, soft=True)
+            for name in guided - reading.nodes.keys():
+                if not _sites(guide_trace)[name]["infer"].get("is_auxiliary"):
+                    raise refusal(name, "is in the guide but not in the model. Take it out of the guide.")
             members, factors = energy_sites(reading, guided)
             if not (members or any(node.is_rbm for node in reading.nodes.values())):
                 raise ValueError(
@@ -154,7 +140,7 @@ class ContrastiveDivergence(Trace_ELBO):
 
     def _contrast_energy(self, phases: Phases, call: Callable[[], Any], trace: Trace) -> Trace:
         """A trace at the positive phase's values, whose energy terms have the negative phase's taken off."""
-        same = {name: site["value"] for name, site in trace.nodes.items() if _is_plate(site)}
+        same: dict[str, Any] = {name: site["value"] for name, site in trace.nodes.items() if _is_plate(site)}
         call = _Substitution(same)(call)
         values = phases(call, self.k)
         positive, negative = (
@@ -183,6 +169,22 @@ def _sites(trace: Trace) -> dict[str, Any]:
 
 def _set_log_prob(site: Any, log_prob: Tensor) -> None:
     site["log_prob"], site["log_prob_sum"] = log_prob, log_prob.sum()
+
+
+def _drop_leaves(
+    trace: Trace, guide_trace: Trace, reading: Reading, guided: set[str], energy: set[str]
+) -> None:
+    """Remove the latent sites that sum out of the ELBO, and refuse any other that nothing covers."""
+    for name, site in _sites(trace).items():
+        if name in guided and _is_exact_leaf(reading, site, guide_trace.nodes[name]):
+            guide_trace.remove_node(name)
+            trace.remove_node(name)
+        elif not (site["is_observed"] or name in guided or name in energy):
+            if name not in reading.ancestral and (
+                reading.children(name) or not reading.nodes[name].hidden_of
+            ):
+                raise refusal(name, "is latent, and the data depend on it. Add it to the guide.")
+            trace.remove_node(name)
 
 
 @torch.no_grad()
@@ -222,6 +224,17 @@ class _Completion(Messenger):
         super().__init__()
         self.sweeps = sweeps
         self.incomplete: Values = {}
+
+    def restore(self, trace: Trace, reading: Reading, energy: set[str]) -> None:
+        """Put back the NaN of sites that no chain fills in, and refuse a filling that ignored evidence."""
+        for name, data in self.incomplete.items():
+            if not reading.nodes[name].is_rbm:
+                if name not in energy:
+                    trace.nodes[name]["value"] = data
+            elif any(trace.nodes[child.name]["is_observed"] for child in reading.children(name)):
+                raise refusal(
+                    name, "has missing units and observed sites below it. Sample them in the guide."
+                )
 
     def _pyro_sample(self, msg: Any) -> None:
         if is_bookkeeping(msg):

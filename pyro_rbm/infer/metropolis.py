@@ -67,8 +67,8 @@ class Walk:
             node = self.landscape.density.nodes[-1]
             raise refusal(
                 node.name,
-                f"or a site before it couples the rows of its plates {list(node.plates)}, or changes from call to "
-                "call. A plate promises independent rows: move the factor that ties them out of it.",
+                f"or a site before it couples the rows of its plates {list(node.plates)}, or changes from "
+                "call to call. A plate promises independent rows: move the factor that ties them out of it.",
             )
 
     def is_possible(self) -> Tensor:

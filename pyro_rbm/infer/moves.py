@@ -84,7 +84,7 @@ class Move(ABC):
     def batches(self, point: Point, runs: int) -> list[tuple[Tensor, Point]]:
         """Units to measure, each with a copy of the one chain in `point`. A huge block gets a sample."""
         order = torch.randperm(self.units, device=point.log_density.device)
-        pieces = order.split(self.landscape.batch)[: max(_MOST_BATCHES // runs, 1)]
+        pieces = order.split(self.landscape.batch)[: max(_MOST_BATCHES // max(runs, 1), 1)]
         return [(units, point.take(torch.zeros_like(units))) for units in pieces]
 
 
@@ -164,24 +164,42 @@ class LevelMove(Move):
         return (_at(scores, self.level(x)) - _at(scores, old)).sum(-1, dtype=torch.float64)
 
     def measure(self, point: Point) -> None:
+        # Terms with one entry for each unit, such as a noisy copy, may show every unit's effect at once.
+        seen = []
+        for k in range(len(self.codes) if self.codes.shape[1] == 1 else 0):
+            x = self.value((self.counts - 1).clamp(max=k).expand(1, self.rows, -1))
+            entries, slope = self.landscape.entrywise(point, self.index, x)
+            seen.append((entries, slope * self.codes[:, :, None]))
+        if seen:
+            self.residual = _missed(*map(torch.stack, zip(*seen))).to(self.codes)
+            if self.is_exact(point):
+                return
         count = len(self.codes)
         table = self.codes.new_full((count, count, self.rows, self.units), torch.nan)
-        for units, copies in self.batches(point, count):
-            levels, chains = self.level(copies.blocks[self.index]), torch.arange(len(units)).to(units)
-            actual, linear = [], []
-            for k in range(count):
-                levels[chains, :, units] = (self.counts[units, None] - 1).clamp(max=k)
-                moved = self.landscape.moved(copies, self.index, self.value(levels))
-                actual.append(moved.log_density)
-                linear.append(self.linear_scores(moved)[chains, :, :, units])
-            density, scores = torch.stack(actual, 1), torch.stack(linear, 1)  # (unit, now, [proposed,] row)
-            own = scores.diagonal(dim1=1, dim2=2).mT[:, :, None]
-            missed = density[:, None] - density[:, :, None] - (scores - own)
-            # A constraint that forbids a level here may allow it elsewhere.
-            table[..., units] = (
-                torch.where(missed.abs() < -IMPOSSIBLE / 2, missed, 0).movedim(0, -1).to(table)
-            )
+        for units, copies in self.batches(point, count - 1):
+            table[..., units] = _missed(*self._each_level(copies, units)).to(table)
         self.residual = _filled(table)
+
+    def _each_level(self, copies: Point, units: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density and linear scores with one unit of each copy at each of its levels in turn."""
+        levels, chains = self.level(copies.blocks[self.index]), torch.arange(len(units)).to(units)
+        now, counts = levels[chains, :, units], self.counts[units, None]
+        densities, scores = [], []
+        for shift in range(len(self.codes)):
+            levels[chains, :, units] = (now + shift) % counts
+            moved = self.landscape.moved(copies, self.index, self.value(levels)) if shift else copies
+            densities.append(moved.log_density.T)
+            scores.append(self.linear_scores(moved)[chains, :, :, units].movedim(0, -1))
+        shifts = ((torch.arange(len(self.codes)).to(now)[:, None, None] - now) % counts).mT
+        return torch.stack(densities).gather(0, shifts), torch.stack(scores).take_along_dim(
+            shifts[:, None], 0
+        )
+
+
+def _missed(density: Tensor, scores: Tensor) -> Tensor:
+    """What linear scores of shape (level now, level proposed, ...) miss of a log density by level."""
+    missed = density[None] - density[:, None] - (scores - scores.diagonal().movedim(-1, 0)[:, None])
+    return torch.where(missed.abs() < -IMPOSSIBLE / 2, missed, 0)  # a level may be forbidden only here
 
 
 def _at(scores: Tensor, level: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, distributions
 
 from ..distribution import RBMDistribution
 from ..layers import Layer
+from ..layers.mixed import Concatenated
 
 
 class Unwrapped(NamedTuple):
@@ -78,6 +79,10 @@ class Node:
     bounded_by: frozenset[str] = frozenset()
     stand_in: Tensor | None = None
 
+    def clamped(self, values: Tensor) -> Tensor:
+        """A copy of `values`, which may have leading dimensions, with the observed entries put back."""
+        return torch.where(torch.as_tensor(self.free, device=values.device), values, self.value)
+
     @property
     def is_latent(self) -> bool:
         return self.free is not False
@@ -89,6 +94,17 @@ class Node:
     @property
     def is_factor(self) -> bool:
         return isinstance(self.fn.base, dist.Unit)
+
+    @property
+    def has_separate_entries(self) -> bool:
+        return not self.fn.base.event_shape or isinstance(self.fn.base, Concatenated)
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether this is an ordinary site of real values. An RBM's layers are not."""
+        return self.layer is None and not (
+            self.fn.base.support.is_discrete or isinstance(self.fn.base, Concatenated)
+        )
 
     @property
     def event_dim(self) -> int:

@@ -7,15 +7,44 @@ from torch import Tensor
 
 from .landscape import Landscape
 from .metropolis import MetropolisSampler, distrust_coupled_rows, settled_walk, spread_out, with_hidden
+from .node import refusal
 from .reading import Reading
 from .replay import Values, forward_pass
 from .sampler import Draws, Sampler, Site
+
+
+def _check_normalised(reading: Reading) -> None:
+    """Raise if a latent parameter shapes a hand-written energy of data and hidden units, but no log Z.
+
+    Its posterior would just follow the unnormalised density upwards, with no sign of trouble.
+    """
+    nodes = reading.nodes
+    factors = [node for node in nodes.values() if node.is_factor]
+    for factor in factors:
+        tied = [node for name, node in nodes.items() if name in factor.parents]
+        data = [node for node in tied if node.free is not True and node.layer is None]
+        for name in reading.latent if data else ():
+            node = nodes[name]
+            shared_by_rows = node in tied and not data[0].plates.keys() <= node.plates.keys()
+            if (
+                node.is_continuous
+                and node.free is True
+                and (shared_by_rows or any(name in other.parents for other in tied))
+                and any(other.free is True and other is not node for other in tied)
+                and not any(name in f.parents and data[0].name not in f.parents for f in factors)
+            ):
+                raise refusal(
+                    name,
+                    f"is a latent parameter of the energy {factor.name!r}, whose log Z is missing from the "
+                    "model. Use an RBMDistribution site, or add -log Z for each row as a factor of its own.",
+                )
 
 
 class Plan:
     """Metropolis-corrected block Gibbs for the latent sites, except the ancestral ones and `others`."""
 
     def __init__(self, reading: Reading, sites: dict[str, Site], others: Collection[str] = ()) -> None:
+        _check_normalised(reading)
         self.reading, self.others = reading, others
         self.sites = {name: site for name, site in sites.items() if name not in reading.ancestral}
         self.blocked = [name for name in self.sites if name not in others]
@@ -47,7 +76,7 @@ class Plan:
                 )
             own = values[node.name][4::5]
             rows = data[torch.randint(len(data), own.shape[:-1], device=data.device)].to(own)
-            own.copy_(torch.where(torch.as_tensor(node.free, device=own.device), rows, own))
+            own.copy_(node.clamped(rows))
         return {name: values[name] for name in self.blocked} | context
 
     def sampler(self, values: Values, sweeps: int) -> Sampler:

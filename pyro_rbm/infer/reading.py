@@ -79,7 +79,7 @@ class Reading:
                 plain = not node.weighted or _is_padding(node)
                 if plain and all(child.name in drawn and child.free is True for child in children):
                     drawn.add(name)
-            elif not children and not node.fn.base.event_shape:
+            elif not children and node.has_separate_entries:
                 drawn.add(name)
         return frozenset(drawn)
 
@@ -180,7 +180,9 @@ class _Reader(Messenger):
                 (raw if raw.dtype == torch.long else raw.to(value)).clone() if keep_shape else value.clone()
             )
             node.stand_in = None if inherited else handed.clone()
-        if DECLARATION in msg["infer"] and free is False:
+        if inherited and free is not False:
+            raise refusal(name, "is observed at a value that is computed from other sites, and holds NaN.")
+        if DECLARATION in msg["infer"] and free is False and not inherited:
             self._summarize(node, *msg["infer"][DECLARATION])
         dependence.mark(handed, inherited | {name})
         if isinstance(raw, Tensor) and not inherited and not node.is_factor:

@@ -16,7 +16,10 @@ from .reading import Reading, is_bookkeeping, privately
 Values = dict[str, Tensor]
 _ELEMENTS = 2**22  # site entries in one vectorised run
 
-_CHANGES = "comes and goes, or changes its shape, with the values of other sites. Write the branch with torch.where or a mask."
+_CHANGES = (
+    "comes and goes, or changes its shape, with the values of other sites. Write the branch with "
+    "torch.where or a mask."
+)
 
 
 class _Replay(Messenger):
@@ -38,7 +41,7 @@ class _Replay(Messenger):
             msg["value"] = self.values[name].to(node.value.dtype).clone()  # the model may write to it
         elif name in self.draw:
             drawn = msg["fn"].expand(node.value.shape[: node.value.ndim - node.event_dim]).sample()
-            msg["value"] = drawn if node.free is True else torch.where(node.free, drawn, node.value)
+            msg["value"] = node.clamped(drawn)
         elif node.stand_in is not None:
             msg["value"] = node.stand_in.clone()
         msg["done"] = True

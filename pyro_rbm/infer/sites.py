@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributions
 
 from ..data.arrays import Allow, as_tensor, as_values
+from ..models.dbn import DBN
 from ..models.rbm import RBM
 from .node import Node, refusal
 from .reading import Reading
@@ -49,12 +50,11 @@ def _storage(node: Node) -> torch.dtype | None:
 def _column_names(model: Any) -> dict[str, tuple[Any, ...]]:
     while isinstance(model, partial):  # which is how Pyro's handlers wrap a model
         model = model.args[-1] if model.args and callable(model.args[-1]) else model.func
-    rbm = getattr(model, "__self__", model)
-    return (
-        {rbm.site("v"): tuple(column.name for column in rbm.schema.columns)}
-        if isinstance(rbm, RBM) and rbm.schema
-        else {}
-    )
+    module: Any = getattr(model, "__self__", model)
+    bottom = module.rbms[0] if isinstance(module, DBN) else module
+    if isinstance(bottom, RBM) and bottom.schema:
+        return {module.site("v"): tuple(column.name for column in bottom.schema.columns)}
+    return {}
 
 
 def checked_start(node: Node, site: Site, start: Any, count: int) -> Tensor:
@@ -66,7 +66,7 @@ def checked_start(node: Node, site: Site, start: Any, count: int) -> Tensor:
             node.name,
             f"needs starts of shape (chain, ...) = {(count, *site.shape)}, not {tuple(value.shape)}.",
         )
-    value = value.clone() if node.free is True else torch.where(node.free, value, node.value)
+    value = node.clamped(value)
     if node.layer is not None:
         return as_values(value, node.layer, Allow(), label)
     if not node.bounded_by and not (node.fn.base.support.check(value).all() and value.isfinite().all()):

@@ -25,7 +25,7 @@ def flattened(machine: Machine, plates: torch.Size) -> Machine:
 
 
 def as_target(reading: Reading) -> Target | None:
-    """The RBM that the sites which are not ancestral follow, with copies of the parameters, if there is one."""
+    """The RBM, if any, that all but the ancestral sites follow. It has copies of the parameters."""
     latent = reading.latent
     involved = {node.name for node in reading.core} | {reading.nodes[name].hidden_of for name in latent}
     rbms = [node for node in reading.nodes.values() if node.is_rbm and node.name in involved]
@@ -38,7 +38,7 @@ def as_target(reading: Reading) -> Target | None:
     machine: Machine | None = visible.fn.base.machine.map(lambda tensor: tensor.detach().clone())
     assert machine is not None
     if (
-        any(node.weighted or node.parents & latent - names for node in layers)
+        any(node.weighted or node.stand_in is None or node.parents & latent - names for node in layers)
         or any(node.evidence_for is None or node.evidence_for[0] not in names for node in others)
         or machine.weight.shape[:-2].numel() != 1
     ):

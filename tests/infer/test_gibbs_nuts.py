@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from oracle import Truth, random_rbm
-from posterior import bits
+from posterior import bits, z_score
 from pyro.infer import MCMC
 from pyro.ops.stats import effective_sample_size
 
@@ -19,25 +19,51 @@ def errors(draws, expected):
     return ((draws.mean((0, 1)) - expected).abs() / (draws.std((0, 1)) / size.sqrt())).max()
 
 
-def test_a_noise_scale_and_the_units_under_it():
+class TestUnknownNoise:
     rbm, y = random_rbm(3, 2), torch.tensor([0.2, 1.4, 0.6])
-
-    def model():
-        noise = pyro.sample("noise", dist.LogNormal(0.0, 0.7))
-        pyro.sample("y", dist.Normal(rbm()[0], noise).to_event(1), obs=y)
-
-    mcmc = VectorizedMCMC(GibbsNUTS(model, max_tree_depth=3), 200, 40, num_chains=2, disable_progbar=True)
-    mcmc.run()
-    draws = mcmc.get_samples(group_by_chain=True)
     log_noise = torch.linspace(-4, 4, 801)[:, None]
     mass = dist.Normal(bits(3), log_noise.exp()[..., None]).log_prob(y).sum(-1) - log_noise**2 / 0.98
     mass = (mass + torch.tensor(Truth(rbm).log_prob).float()).flatten().softmax(0).view(-1, 8)
-    assert errors(draws["noise"].log(), (mass * log_noise).sum()) < 4
-    assert errors(draws["noise"].log(), 0.0) > 4
-    assert errors(draws["v"], mass.sum(0) @ bits(3)) < 4
-    distance = (bits(3) - y).square().sum(1)  # ties the two kinds of site, so a stale NUTS cache would show
-    joint = draws["noise"].log() * (draws["v"] - y).square().sum(-1)
-    assert errors(joint, (mass * log_noise * distance).sum()) < 4
+
+    def model(self):
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 0.7))
+        pyro.sample("y", dist.Normal(self.rbm()[0], noise).to_event(1), obs=self.y)
+
+    def statistics(self, log_noise, v):
+        """The last of these ties the two kinds of site together."""
+        joint = log_noise * (v - self.y).square().sum(-1)
+        return torch.stack(torch.broadcast_tensors(log_noise, log_noise**2, *v.unbind(-1), joint), -1)
+
+    def expected(self):
+        return (self.mass[..., None] * self.statistics(self.log_noise, bits(3))).sum((0, 1))
+
+    def test_chains_from_anywhere_find_the_posterior(self):
+        kernel = GibbsNUTS(self.model, max_tree_depth=3, target_accept_prob=0.9)
+        mcmc = VectorizedMCMC(kernel, 150, 60, num_chains=2, disable_progbar=True)
+        mcmc.run()
+        draws = mcmc.get_samples(group_by_chain=True)
+        assert errors(self.statistics(draws["noise"].log(), draws["v"]), self.expected()) < 4
+        assert errors(draws["noise"].log(), 0.0) > 4
+
+    def test_exact_draws_move_and_stay_exact(self):
+        kernel = GibbsNUTS(self.model, max_tree_depth=3, step_size=0.4, adapt_step_size=False)
+        kernel.setup(0)
+        index = torch.multinomial(self.mass.flatten(), 200, replacement=True)
+        starts = {"noise": self.log_noise[index // 8, 0].exp(), "v": bits(3)[index % 8]}
+        draws = kernel.sampler(starts).advance(3, ["noise", "v"], warmup=False).sites
+        noise = draws["noise"].log()
+        assert z_score(self.statistics(noise[:, -1], draws["v"][:, -1].float()), self.expected()) < 4
+        assert (noise[:, -1] != noise[:, -2]).float().mean() > 0.9
+
+    def test_nuts_sees_the_units_that_the_last_sweep_left(self):
+        kernel = GibbsNUTS(self.model, max_tree_depth=2)
+        kernel.setup(0)
+        sampler = kernel.sampler(kernel.starts(1))
+        (nuts,) = sampler.chains.kernels
+        nuts._cache(
+            sampler.chains.z[0], torch.tensor(-1e9), nuts._z_grads_last
+        )  # stale, it would freeze NUTS
+        assert sampler.advance(10, ["noise"], warmup=False).sites["noise"].unique().numel() > 3
 
 
 def test_a_small_rbms_parameter_with_missing_data():
@@ -81,6 +107,22 @@ def test_a_model_with_no_continuous_site_takes_the_fast_path():
     assert kernel.target is not None
 
 
+@pytest.mark.parametrize("latent", ["bias", "weight"])
+def test_parameters_of_a_hand_written_energy_need_its_log_z(latent):
+    def model(normalised):
+        x = pyro.sample(latent, dist.Normal(0.0, 1.0))
+        bias, weight = (x, torch.tensor(1.0)) if latent == "bias" else (torch.tensor(0.0), x)
+        with pyro.plate("rows", 4):
+            v = pyro.sample("v", dist.Bernoulli(logits=bias), obs=torch.ones(4))
+            pyro.factor("energy", v * weight * pyro.sample("h", dist.Bernoulli(0.5)))
+            if normalised:
+                pyro.factor("log Z", -(bias.sigmoid() / 2 * weight.expm1()).log1p())
+
+    GibbsNUTS(model).setup(0, True)
+    with pytest.raises(ValueError, match=f"'{latent}' is a latent parameter of the energy 'energy'"):
+        GibbsNUTS(model).setup(0, False)
+
+
 def test_what_nuts_cannot_follow_is_refused():
     def large():
         weight = pyro.sample("W", dist.Normal(0.0, 0.1).expand([60, 60]).to_event(2))
@@ -96,5 +138,7 @@ def test_what_nuts_cannot_follow_is_refused():
         GibbsNUTS(large).setup(0)
     with pytest.raises(ValueError, match=r"'x' has a support that depends on \['z'\]"):
         GibbsNUTS(moving_bounds).setup(0)
+    with pytest.raises(ValueError, match="'f' has a log density that is NaN"):
+        MCMC(GibbsNUTS(lambda: pyro.factor("f", pyro.sample("x", dist.Gamma(1.0, 1.0)).neg().log())), 1).run()
     with pytest.raises(ValueError, match="does not take jit_compile"):
         GibbsNUTS(large, jit_compile=True)

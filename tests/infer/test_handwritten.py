@@ -11,7 +11,7 @@ from posterior import bits, fit_of, joined, run, z_score
 from pyro import poutine
 from pyro.infer import MCMC
 
-from pyro_rbm import BlockGibbs
+from pyro_rbm import BlockGibbs, VectorizedMCMC, to_arviz
 from pyro_rbm.infer.metropolis import Walk
 
 W = torch.tensor([[1.5, -1.0], [-2.0, 0.7], [0.8, 1.2]])
@@ -215,6 +215,28 @@ def test_plates_conditioning_missing_units_masks_and_scales():
         mass = scale[row] * log_mass(lambda v, h, row=row: mask[row] * bilinear(v, h))
         mass[((STATES[:, :3] - data[row]).abs() > 0).any(1)] = -torch.inf
         assert fit_of(torch.cat([draws["v"][:, row], draws["h"][:, row]], 1), STATES, mass) > SIGNIFICANCE
+
+
+def test_effects_with_no_derivative_are_measured_so_that_whole_blocks_are_accepted():
+    table = 3 * torch.randn(30, 4)
+
+    def model():
+        with pyro.plate("rows", 2):
+            k = pyro.sample("k", dist.Categorical(torch.ones(30, 4)).to_event(1))
+            pyro.factor("lookup", table[torch.arange(30), k].sum(-1))
+
+    kernel, draws = run(model, chains=500, sweeps=2)
+    assert kernel.stats["acceptance_rate"].min() > 0.999
+    assert z_score(table[torch.arange(30), draws["k"].long()].sum(-1), (table.softmax(1) * table).sum()) < 4
+
+
+@pytest.mark.parametrize("driver", [MCMC, VectorizedMCMC])
+def test_the_acceptance_rate_reaches_arviz(driver):
+    mcmc = driver(BlockGibbs(tied(FACTORS["cubic"])), 20, 5, disable_progbar=True)
+    mcmc.run()
+    rate = to_arviz(mcmc).sample_stats["acceptance_rate"]
+    assert rate.shape == (1, 20)
+    assert 0.3 < rate.mean() < 1
 
 
 def test_stock_mcmc_reports_the_acceptance_rate():

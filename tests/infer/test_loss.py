@@ -88,6 +88,7 @@ def test_subsampling_masks_scales_and_observed_hidden_units(rbm):
         with pyro.plate("rows", len(DATA), subsample_size=500) as rows:
             with poutine.mask(mask=mask[rows]), poutine.scale(scale=3.0):
                 v = pyro.sample("v", rbm.distribution(), obs=DATA[rows])
+                pyro.sample("unused", rbm.hidden_given(v))
             pyro.sample("h", rbm.hidden_given(v), obs=h[rows])
 
     hidden = dist.Bernoulli(logits=DATA @ rbm.weight + rbm.hidden_bias).log_prob(h).sum()
@@ -247,5 +248,8 @@ def test_energies_that_cannot_be_contrasted_are_refused():
         ContrastiveDivergence().loss(model, None, True, True)
     with pytest.raises(ValueError, match="plates, scales or masks differ"):
         ContrastiveDivergence().loss(model, None, False, False)
+    rbm = RBM(3, 2)
+    with pytest.raises(ValueError, match="'h' is in the guide but not in the model"):
+        ContrastiveDivergence().loss(rbm.marginal, rbm.guide, ROWS)
     with pytest.raises(ValueError, match="nothing to contrast"):
         ContrastiveDivergence().loss(lambda: pyro.sample("x", dist.Normal(0.0, 1.0)), None)

@@ -95,6 +95,26 @@ def test_noisy_gaussian_units_match_quadrature(gain, fast):
     assert max(z_score(draws["v"] ** p, mass @ v**p) for p in (1, 2)) < 4
 
 
+def test_a_mixed_layer_of_real_and_categorical_units():
+    rbm, y = random_rbm("table", 2), torch.tensor(1.5)
+    _, draws = run(lambda: pyro.sample("y", blur(rbm.marginal().sum()), obs=y), sweeps=40)
+    truth = Truth(rbm, points=201)
+    v = torch.tensor(truth.v)
+    mass = (torch.tensor(truth.p_v).log() + blur(v.sum(1)).log_prob(y)).softmax(0)
+    assert max(z_score(draws["v"] ** p, mass @ v**p) for p in (1, 2)) < 4
+
+
+def test_missing_cells_of_a_mixed_directed_site_are_summed_out():
+    top, below = random_rbm(2, 2), random_rbm("table", 2, seed=1)
+    _, draws = run(
+        lambda: pyro.sample("x", below.visible_given(top.marginal()), obs=torch.tensor([NAN, 2.0]))
+    )
+    real, category = below.visible_given(bits(2)).parts
+    mass = torch.tensor(Truth(top).log_prob) + category.log_prob(torch.tensor([2])).detach()
+    assert fit_of(draws["v"], bits(2), mass) > SIGNIFICANCE
+    assert z_score(draws["x"][:, 0], mass.softmax(0) @ real.mean[:, 0].double()) < 4
+
+
 def test_a_false_declaration_is_refused():
     rbm = random_rbm(8, 2)
     with pytest.raises(ValueError, match="'y' is declared as evidence, but"):
@@ -161,6 +181,50 @@ def test_a_site_that_only_looks_like_the_hidden_layer_is_not_taken_for_it(other)
     kernel, draws = run(lambda: pyro.sample("h", conditional(rbm.marginal()), obs=h))
     assert kernel.target is None
     mass = torch.tensor(Truth(rbm).log_prob) + conditional(bits(3)).log_prob(h)
+    assert fit_of(draws["v"], bits(3), mass) > SIGNIFICANCE
+
+
+def through_a_view(v):
+    buffer = torch.zeros(4)
+    view = buffer[:3]
+    buffer[1:] = v
+    return view.sum()
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        through_a_view,
+        lambda v: v.detach().long().sum().float(),
+        lambda v: 1.0 if v.all() else 0.0,
+        lambda v: float(v.numpy().sum()),
+        lambda v: float(len(v.nonzero())),
+        lambda v: float(len(torch.ones(3)[v > 0])),
+        lambda v: torch.tensor([v[0], v[1]]).sum(),
+        lambda v: float(torch.equal(v, torch.ones(3))),
+    ],
+)
+def test_an_observation_is_seen_to_depend_on_v_by_any_route(route):
+    rbm = random_rbm(3, 2)
+    kernel = BlockGibbs(lambda: pyro.sample("y", blur(route(rbm.marginal())), obs=torch.tensor(1.0)))
+    kernel.setup(0)
+    assert kernel.target is None
+    unrelated = BlockGibbs(
+        lambda: pyro.sample("y", blur(route(torch.ones_like(rbm.marginal()))), obs=torch.tensor(1.0))
+    )
+    unrelated.setup(0)
+    assert unrelated.target is not None
+
+
+def test_a_hidden_layer_that_is_observed_at_a_function_of_v_is_not_clamped():
+    rbm = random_rbm(3, 2)
+
+    def model():
+        v = rbm.marginal()
+        pyro.sample("h", rbm.hidden_given(v), obs=v[:2])
+
+    _, draws = run(model)
+    mass = torch.tensor(Truth(rbm).log_prob) + rbm.hidden_given(bits(3)).log_prob(bits(3)[:, :2])
     assert fit_of(draws["v"], bits(3), mass) > SIGNIFICANCE
 
 
