@@ -1,0 +1,82 @@
+"""Plain gradient steps with persistent chains, as `RBMTransformer` takes them."""
+
+import math
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.cpu.small_batches import SmallBatches
+from ..data.rows import CHUNK, Rows
+from ..distributed import Team
+from ..layers import BernoulliLayer, Layer
+from ..machine import Machine
+from ..models.rbm import RBM
+from ..progress import progress_bar
+from ..training.batches import moments_of
+from ..training.centring import Centred
+from ..training.negative import PCD
+from ..training.options import FitOptions
+from ..training.trainer import Trainer
+
+_GAUSSIAN_RATE = 0.1  # unbounded units diverge at the rates that suit bits
+_SPREAD = {True: 3.0, False: 0.5}  # of the first weights, for bits and for Gaussian units
+
+
+def start(rows: Rows, hidden: int) -> Machine:
+    """A machine that matches the data's means.
+
+    Its weights are large enough to tell the hidden units apart: from the usual 0.01, plain gradient steps
+    spend most of a short run on that.
+    """
+    layer = rows.layer
+    machine = RBM(layer, hidden).machine()
+    machine.weight.normal_(0, _SPREAD[_is_binary(layer)] / math.sqrt(layer.size + hidden))
+    return Centred(machine, moments_of(layer, rows), centring=True).machine()
+
+
+def train(
+    machine: Machine, h: Tensor, rows: Rows, rate: float, batch_size: int, epochs: int, progress: bool
+) -> tuple[Machine, Tensor]:
+    """The machine and its chains' hidden states after these passes over the shuffled rows."""
+    binary, count = _is_binary(machine.visible), len(rows)
+    learner = SmallBatches(machine, h, rate) if binary else _Gaussian(machine, h, rate * _GAUSSIAN_RATE, rows)
+    batches = -(-count // batch_size)
+    edges = np.arange(batches + 1) * count // batches
+    together = max(CHUNK // 4 // (batch_size * machine.visible.size), 1)
+    with progress_bar(epochs * batches, "Training", "updates", progress) as bar:
+        for _ in range(epochs):
+            order = torch.randperm(count)
+            for first in range(0, batches, together):
+                own = edges[first : first + together + 1]
+                learner.run(rows.take(order[own[0] : own[-1]]), own - own[0])
+                bar.update(len(own) - 1)
+    machine, h = learner.state()
+    if not machine.weight.sum().isfinite():
+        raise FloatingPointError(
+            f"Training diverged: the weights became NaN. Lower learning_rate (now {rate:g})."
+        )
+    return machine, h
+
+
+def _is_binary(layer: Layer) -> bool:
+    return isinstance(layer, BernoulliLayer)
+
+
+class _Gaussian:
+    """`fit`'s own update, with the interface of `SmallBatches`."""
+
+    def __init__(self, machine: Machine, h: Tensor, rate: float, rows: Rows) -> None:
+        options = FitOptions(PCD(1), optimizer=partial(torch.optim.SGD, lr=rate))
+        self._trainer = Trainer(machine, moments_of(machine.visible, rows), len(h), options, Team())
+        self._trainer.chains["v"] = machine.visible.draw(machine.visible_field(h))
+
+    def run(self, rows: Tensor, edges: np.ndarray) -> None:
+        for first, stop in pairwise(edges):
+            self._trainer.step((rows[first:stop], None))
+
+    def state(self) -> tuple[Machine, Tensor]:
+        machine = self._trainer.parameters.machine()
+        return machine, machine.hidden.draw(machine.hidden_field(self._trainer.chains["v"]))

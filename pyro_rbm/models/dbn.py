@@ -1,0 +1,311 @@
+"""The ready-made deep belief net."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, Self
+
+import pyro
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor, nn
+
+from ..data.arrays import ANYTHING, SOFT, STRICT, Allow
+from ..data.rows import CHUNK, Rows
+from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
+from ..layers.base import positive_count
+from ..machine import Machine
+from ..memory import require_memory
+from ..partition.estimate import Estimate
+from ..partition.exact import exact_draws, is_small
+from ..partition.normalizer import Method, estimate_log_partition
+from ..sampling.draws import gibbs_draws
+from .module import Module
+from .network import network
+from .rbm import RBM
+from .stack import Stack, ascend, descend
+
+_STARTING_ROWS = 2048
+
+
+class DBN(Module):
+    r"""A deep belief net (Hinton, Osindero and Teh 2006). Calling it runs the Pyro model
+
+    $$p(v, h^1, \dots, h^L) = p(h^{L-1}, h^L)\; p(h^{L-2} \mid h^{L-1}) \cdots p(v \mid h^1)$$
+
+    whose first factor is an RBM. The sites are `"v"`, `"h1"`, `"h2"` and so on, from the bottom up.
+
+    >>> dbn = DBN([6, 5, 4, 3])
+    >>> [tuple(layer.shape) for layer in dbn()]
+    [(6,), (5,), (4,), (3,)]
+
+    Args:
+        layers: From the bottom up. The first is anything that `RBM` takes as a visible layer, and the others
+            are numbers of Bernoulli units.
+        name: A prefix for the sites and parameters, as in `"prior.v"`.
+
+    Attributes:
+        rbms: One `RBM` for each pair of layers. Below the top, its weight and visible layer generate, and its
+            weight and hidden bias recognise. After `untie`, `recognition_weight_0` and so on recognise.
+    """
+
+    def __init__(self, layers: Sequence[LayerLike], name: str | None = None) -> None:
+        super().__init__(name)
+        if not isinstance(layers, Sequence) or len(layers) < 2:
+            raise ValueError(
+                f"A DBN takes a list of two layers or more, as in [784, 500, 2000], not {layers!r}."
+            )
+        built = [as_layer(layer) for layer in layers]
+        for layer in built[1:]:
+            if type(layer) is not BernoulliLayer:
+                raise ValueError(f"A DBN's hidden layers are Bernoulli: pass a number of units, not {layer}.")
+        self._hold([RBM(below, above).to(built[0].bias) for below, above in pairwise(built)])
+
+    def _hold(self, rbms: Sequence[RBM]) -> None:
+        self.rbms: Any = PyroModule[nn.ModuleList](rbms)
+
+    @classmethod
+    def from_rbms(cls, rbms: Sequence[RBM], name: str | None = None) -> Self:
+        """A DBN of copies of these RBMs, from the bottom up.
+
+        >>> DBN.from_rbms([RBM(6, 5), RBM(5, 4)]).layers
+        [BernoulliLayer(6), BernoulliLayer(5), BernoulliLayer(4)]
+        """
+        if (
+            not isinstance(rbms, Sequence | nn.ModuleList)
+            or not rbms
+            or not all(isinstance(x, RBM) for x in rbms)
+        ):
+            raise TypeError(f"from_rbms takes a list of RBMs, not {rbms!r}.")
+        for below, above in pairwise(rbms):
+            if repr(below.hidden) != repr(above.visible):
+                raise ValueError(
+                    f"{above} cannot stand on {below}: its visible layer must be the hidden layer below it."
+                )
+        with torch.random.fork_rng(devices=[]):
+            dbn = cls([rbms[0].visible, *(rbm.hidden for rbm in rbms)], name)
+        dbn._hold([RBM.from_machine(rbm.machine()).to(rbms[0].weight) for rbm in rbms])
+        dbn.rbms[0].schema = rbms[0].schema
+        return dbn
+
+    @classmethod
+    def for_data(
+        cls, data: Any, hidden_sizes: Sequence[int], name: str | None = None, **options: Any
+    ) -> Self:
+        """An untrained DBN whose bottom layer suits the data, as in `RBM.for_data`, which takes the options."""
+        bottom = RBM.for_data(data, 1, **options)
+        dbn = cls([bottom.visible, *hidden_sizes], name)
+        dbn.rbms[0].schema = bottom.schema
+        return dbn
+
+    def config(self) -> dict[str, Any]:
+        return {"rbms": [rbm.config() for rbm in self.rbms], "name": self.name, "tied": self.tied}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        dbn = cls.from_rbms([RBM.from_config(entry) for entry in config["rbms"]], config["name"])
+        return dbn if config["tied"] else dbn.untie()
+
+    @property
+    def layers(self) -> list[Layer]:
+        """From the bottom up."""
+        return [self.rbms[0].visible, *(rbm.hidden for rbm in self.rbms)]
+
+    # Recognition weights
+
+    @property
+    def tied(self) -> bool:
+        """Whether recognition uses the generative weights."""
+        return "recognition_weight_0" not in self._parameters
+
+    def untie(self) -> Self:
+        """Give recognition weights of its own, which start as copies. `up_down` does this itself."""
+        if self.tied:
+            for depth in range(len(self.rbms) - 1):
+                self.hold(f"recognition_weight_{depth}", self.rbms[depth].weight)
+        return self
+
+    def tie(self) -> Self:
+        """Drop recognition's own weights."""
+        if not self.tied:
+            for depth in range(len(self.rbms) - 1):
+                delattr(self, f"recognition_weight_{depth}")
+        return self
+
+    def _recognition(self, generative: Sequence[Machine]) -> list[Machine]:
+        return [
+            machine if self.tied else replace(machine, weight=getattr(self, f"recognition_weight_{depth}"))
+            for depth, machine in enumerate(generative)
+        ]
+
+    def stack(self) -> Stack:
+        """The checked, detached model. It shares memory with the parameters."""
+        *generative, top = (rbm.machine() for rbm in self.rbms)
+        recognition = [machine.detach() for machine in self._recognition(generative)]
+        for machine in recognition:
+            machine.check_values()
+        return Stack(generative, recognition, top)
+
+    # The Pyro models
+
+    def _site(self, depth: int) -> str:
+        return self.site(f"h{depth}" if depth else "v")
+
+    def forward(self, data: Any = None) -> tuple[Tensor, ...]:
+        """The model, which returns every layer from the bottom up. With `data`, `"v"` is observed in a plate."""
+        *directed, top = (rbm.distribution() for rbm in self.rbms)
+        observed = {} if data is None else {0: self.encode(data, ANYTHING)}
+        with self.plate(observed.get(0)):
+            penultimate = pyro.sample(self._site(len(directed)), top, obs=observed.get(len(directed)))
+            states = [penultimate, pyro.sample(self._site(len(self.rbms)), top.hidden_given(penultimate))]
+            for depth in reversed(range(len(directed))):
+                conditional = directed[depth].visible_given(states[0])
+                states.insert(0, pyro.sample(self._site(depth), conditional, obs=observed.get(depth)))
+        return tuple(states)
+
+    def guide(self, data: Any) -> tuple[Tensor, ...]:
+        r"""The recognition network $q(h^1 \mid v)\, q(h^2 \mid h^1) \cdots$, which is exact for the top layer."""
+        *directed, top = (rbm.distribution() for rbm in self.rbms)
+        with self.visible_to_pyro():
+            upward = [*self._recognition([rbm.machine for rbm in directed]), top]
+        states = [self.encode(data)]
+        with self.plate(states[0]):
+            for depth, rbm in enumerate(upward, 1):
+                states.append(pyro.sample(self._site(depth), rbm.hidden_given(states[-1])))
+        return tuple(states[1:])
+
+    # Generation and likelihood
+
+    def sample(
+        self,
+        count: int,
+        sweeps: int | None = None,
+        progress: bool = True,
+        tempering: bool = False,
+        data: Any = None,
+    ) -> Any:
+        """`count` draws of $v$: draws from the top RBM, each followed by one pass down.
+
+        >>> DBN([6, 5, 4]).sample(3).shape
+        torch.Size([3, 6])
+
+        Args:
+            count: How many.
+            sweeps: Run just this many sweeps at the top, untested. By default the draws are exact if the top
+                RBM is small, and from chains that passed the burn-in test if not.
+            progress: Whether to show a progress bar.
+            tempering: Use parallel tempering at the top.
+            data: Rows that are passed upward to start the chains, which otherwise start from noise.
+        """
+        return self.decode(self.draws(count, sweeps, progress, tempering, data))
+
+    @torch.no_grad()
+    def draws(self, count: int, sweeps: int | None, progress: bool, tempering: bool, data: Any) -> Tensor:
+        """`sample`, as a tensor even if the model was built for a table."""
+        stack, count = self.stack(), positive_count(count, "The number of draws")
+        weight = stack.top.weight
+        size = 3 * count * sum(layer.width for layer in self.layers[:-1]) * weight.element_size()
+        require_memory(size, weight.device, f"{count:,} draws", "Ask for fewer at a time.")
+        starts = None
+        if data is not None:
+            starts = stack.top_rows(self.rows(data, SOFT)).pick(count if sweeps else _STARTING_ROWS)
+        if sweeps is None and is_small(stack.top):
+            top = exact_draws(stack.top, count)
+        else:
+            top = gibbs_draws(stack.top, count, sweeps, progress, tempering, starts)
+        return descend(stack.generative, top, draw=True)[0]
+
+    @torch.no_grad()
+    def log_likelihood(
+        self, data: Any, method: Method = "auto", samples: int = 100, progress: bool = True
+    ) -> Estimate:
+        r"""A lower bound on the mean log-likelihood, in nats a row:
+
+        $$\log p(v) \ge \mathbb E \log \frac1K \sum_{k=1}^K \frac{p(v, h_k)}{q(h_k \mid v)}, \quad h_k \sim q(\cdot \mid v)$$
+
+        The value takes the high end of the top RBM's $\log Z$ interval. The interval around it adds three
+        standard errors of the draws on each side, and reaches up to the low end of $\log Z$.
+
+        >>> DBN([6, 5, 4]).log_likelihood(torch.ones(2, 6)).bound
+        True
+
+        Args:
+            data: Complete rows.
+            method: How to get $\log Z$, as in `log_partition`.
+            samples: $K$. One gives the variational bound, and more approach the likelihood.
+            progress: Whether to show progress bars.
+        """
+        stack, rows, samples = self.stack(), self.rows(data), positive_count(samples, "samples")
+        sum(map(len, rows.chunks()))  # a bad row is found before the annealing, not after it
+        log_partition = estimate_log_partition(stack.top, method, stack.top_rows(rows), progress)
+        return stack.bound(rows, log_partition, samples, progress)
+
+    # Features
+
+    def features(self, data: Any, layer: int = -1) -> Tensor:
+        """The means of hidden layer number `layer`, by a pass of means upward: shape `(rows, units)`.
+
+        >>> DBN([6, 5, 4]).features(torch.ones(2, 6), layer=1).shape
+        torch.Size([2, 5])
+        """
+        stack = self.stack()
+        upward = [*stack.recognition, stack.top][: self._depth(layer)]
+        return self._map(lambda v: ascend(upward, v, draw=False)[-1], data, upward[-1].hidden.size)
+
+    def reconstruct(self, data: Any, layer: int = -1) -> Any:
+        """The rows that a pass of means up to `layer` and down again gives back."""
+        stack, depth = self.stack(), self._depth(layer)
+        upward, downward = [*stack.recognition, stack.top][:depth], [*stack.generative, stack.top][:depth]
+
+        def round_trip(v: Tensor) -> Tensor:
+            return descend(downward, ascend(upward, v, draw=False)[-1], draw=False)[0]
+
+        return self.decode(self._map(round_trip, data, upward[0].visible.size))
+
+    def to_classifier(self, classes: int, dropout: float = 0.0, input_dropout: float = 0.0) -> nn.Sequential:
+        """A plain torch network from rows to logits: a copy of the pass of means upward, and a new linear layer.
+
+        >>> DBN([6, 5, 4]).to_classifier(3)(torch.ones(2, 6)).shape
+        torch.Size([2, 3])
+
+        Args:
+            classes: The number of logits.
+            dropout: The share of each hidden layer that is dropped in training mode. It starts in `eval` mode.
+            input_dropout: Likewise for the input.
+        """
+        stack = self.stack()
+        return network(
+            [*stack.recognition, stack.top], positive_count(classes, "classes"), dropout, input_dropout
+        )
+
+    def _depth(self, layer: int) -> int:
+        count = len(self.rbms)
+        if layer not in range(-count, count + 1) or layer == 0:
+            raise ValueError(
+                f"layer counts the hidden layers from 1 to {count}, or back from -1, not {layer!r}."
+            )
+        return int(layer) % (count + 1)
+
+    @torch.no_grad()
+    def _map(self, function: Callable[[Tensor], Tensor], data: Any, width: int) -> Tensor:
+        rows, like = self.rows(data, SOFT), self.rbms[0].weight
+        size = len(rows) * width * like.element_size()
+        require_memory(size, like.device, f"{len(rows):,} rows of {width:,} units", "Pass fewer at a time.")
+        result, step = like.new_empty(len(rows), width), max(CHUNK // max(x.width for x in self.layers), 1)
+        for part, v in zip(result.split(step), rows.chunks(step)):
+            part.copy_(function(v))
+        return result
+
+    # Data
+
+    def encode(self, data: Any, allow: Allow = SOFT, name: str = "data") -> Tensor:
+        """`data` as a checked tensor of visible values."""
+        return self.rbms[0].encode(data, allow, name)
+
+    def rows(self, data: Any, allow: Allow = STRICT, name: str = "data") -> Rows:
+        """`data` as rows of visible values that are read a batch at a time."""
+        return self.rbms[0].rows(data, allow, name)
+
+    def decode(self, v: Tensor) -> Any:
+        """Rows of visible values as a DataFrame if the model was built for one, and unchanged otherwise."""
+        return self.rbms[0].decode(v)
