@@ -6,14 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..sampling.annealing import robust_spread
 from .estimate import Estimate
 
 _ERRORS = 3.5  # standard errors on each side of the interval
-
-
-def _spread(values: Tensor) -> float:
-    """A standard deviation that ignores outliers."""
-    return float(values.quantile(0.75) - values.quantile(0.25)) / 1.349
 
 
 def _bennett(forward: Tensor, reverse: Tensor, low: float, high: float) -> float:
@@ -36,7 +32,7 @@ def bracket(forward: Tensor, reverse: Tensor) -> Estimate:
     count = len(forward)
     ais = float(forward.logsumexp(0)) - math.log(count)
     error = float((forward.softmax(0) * count).std()) / math.sqrt(count)
-    spread = min(_spread(forward), _spread(reverse))
+    spread = min(robust_spread(forward), robust_spread(reverse))
     typical = float(reverse.clamp(min=ais - 3 * spread).mean()) + _ERRORS * spread / math.sqrt(count)
     outlier = float(reverse.max()) - spread**2 / 2 - math.sqrt(2 * math.log(count)) * spread
     rounding = 1e-6 * (1 + abs(ais))

@@ -89,3 +89,8 @@ def equalized(knots: Tensor, lengths: Tensor) -> Tensor:
     below = torch.searchsorted(reached, goals) - 1
     inner = torch.lerp(knots[below], knots[below + 1], (goals - reached[below]) / lengths[below])
     return torch.cat([knots[:1], inner, knots[-1:]])
+
+
+def robust_spread(log_weights: Tensor) -> float:
+    """A standard deviation that ignores outliers."""
+    return float(log_weights.quantile(0.75) - log_weights.quantile(0.25)) / 1.349

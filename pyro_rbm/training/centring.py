@@ -33,7 +33,12 @@ class Centred:
     """
 
     def __init__(
-        self, machine: Machine, moments: Moments, centring: bool, hidden_observed: bool = False
+        self,
+        machine: Machine,
+        moments: Moments,
+        centring: bool,
+        hidden_observed: bool = False,
+        activity: float | None = None,
     ) -> None:
         self.centring = centring
         visible, hidden, weight = machine.visible, machine.hidden, machine.weight
@@ -53,6 +58,8 @@ class Centred:
         self._zero = torch.zeros_like(visible.bias)
         self._fixed_offset = self._anchors["visible"].mean(self._zero) * centring
         if untrained:  # it starts as independent units that match the data
+            if activity is not None:
+                hidden = hidden.matching(torch.full_like(hidden.bias, activity))
             visible = self._anchors["visible"].tilted(-weight @ hidden.mean(torch.zeros_like(hidden.bias)))
             hidden = hidden.tilted(-self._anchors["visible"].mean(self._zero) @ weight)
         self.hidden_offset = hidden.mean(self._fixed_offset @ weight) * centring

@@ -23,6 +23,7 @@ from .options import FitOptions
 from .trainer import Trainer
 
 _REPORTS = 50  # at most, so that tiny epochs do not each pay for one
+_WATCHED = 1000  # rows that stand for the data in reports and redraws
 _CHECK_EVERY = 100  # updates between two looks for divergence
 
 
@@ -110,9 +111,8 @@ class _Run:
         step = graphed(trainer.step) if trainer.capturable else trainer.step
         stretch = self.batches.per_epoch * math.ceil(total / self.batches.per_epoch / _REPORTS)
         with self._stream(0):
-            self.watched = torch.cat(
-                [v for v, _ in islice(self._batches_from(0), 20 if self.validation else 1)]
-            )
+            batches = min(self.batches.per_epoch, total, _WATCHED // self.batches.size + 1)
+            self.watched = torch.cat([v for v, _ in islice(self._batches_from(0), batches)])
         self._publish()
         with progress_bar(total, "Training", "updates", self.options.progress and self.team.rank == 0) as bar:
             bar.update(progress.update)
@@ -122,6 +122,7 @@ class _Run:
                         self._batches_from(progress.update), min(stretch, total - progress.update)
                     ):
                         trainer.set_rate(progress.update / total)
+                        trainer.renew(progress.update, self.watched)
                         step(batch)
                         progress.update += 1
                         bar.update()

@@ -1,6 +1,7 @@
 """Negative phases: where the model's half of the likelihood gradient gets its samples."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,9 +12,14 @@ from .. import backends
 from ..backends import Base
 from ..layers.base import positive_count
 from ..machine import Machine
-from ..partition.exact import fresh_draws, require_enumerable
+from ..partition.exact import fresh_draws, is_gaussian, terms
 from ..sampling.annealing import base_from
+from ..sampling.regions import resampled_draws
 from ..sampling.tempering import Ladder
+
+_EXACT_TERMS = 2**30  # the largest enumeration that is repeated during training
+_FEWEST_SWEEPS, _MOST_SWEEPS = 25, 800
+_WORST_SPREAD = 2.0  # of annealing's log weights
 
 State = dict[str, Tensor]  # all that a method carries between updates, and so all that a checkpoint needs
 
@@ -34,6 +40,11 @@ class Method(ABC):
     @abstractmethod
     def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
         """Visible states from the model, and their fields on the hidden layer."""
+
+    def renew(  # noqa: B027
+        self, machine: Callable[[], Machine], data: Callable[[], Tensor], state: State, update: int
+    ) -> None:
+        """Occasional work between two updates, in place. The arguments give the model and some complete rows."""
 
     def _advance(self, machine: Machine, v: Tensor) -> tuple[Tensor, Tensor]:
         chains = backends.start(machine, v)
@@ -93,27 +104,49 @@ class PCD(Method):
 
 
 @dataclass(frozen=True)
-class Exact(PCD):
-    """Persistent chains that are replaced by exact draws every `every` updates, for a model that can be enumerated.
+class Redrawn(PCD):
+    """Persistent chains that are replaced by fresh draws every `every` updates. This is the default.
 
-    Chains that have stopped crossing between modes then still weigh the modes rightly.
+    Chains that have stopped crossing between modes tell training nothing about the modes' weights, which then
+    drift by tens of nats. Fresh draws weigh the modes rightly. They are exact if the model is small. Otherwise
+    they are annealed from each cluster of the data and resampled, in at most 800 sweeps. If those draws are
+    poor, and the chains are not in surely the wrong modes, the chains carry on and the next attempt waits longer.
     """
 
+    k: int = 10
+    restart: float = 0.002
     every: int = 25
-    capturable: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         positive_count(self.every, "every")
 
     def begin(self, machine: Machine, chains: int) -> State:
-        require_enumerable(machine, "Train it with PCD or Tempered.")
-        return {**super().begin(machine, chains), "age": torch.zeros((), dtype=torch.long)}
+        counters = {"due": self.every, "wait": self.every, "sweeps": _FEWEST_SWEEPS}
+        return super().begin(machine, chains) | {
+            name: torch.tensor(n, device="cpu") for name, n in counters.items()
+        }
 
-    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        if state["age"].add_(1) % self.every == 0:
-            state["v"].copy_(fresh_draws(machine, len(state["v"])))
-        return super().sample(machine, data, state)
+    def renew(
+        self, machine: Callable[[], Machine], data: Callable[[], Tensor], state: State, update: int
+    ) -> None:
+        if update < state["due"]:
+            return
+        model, count, sweeps = machine(), len(state["v"]), int(state["sweeps"])
+        if terms(model) <= _EXACT_TERMS or is_gaussian(model):
+            v, spread, surplus = fresh_draws(model, count), 0.0, 0.0
+        else:
+            v, spread, surplus = resampled_draws(model, data(), state["v"], sweeps)
+        works = spread <= _WORST_SPREAD or surplus > 3 * spread
+        if works:
+            state["v"].copy_(v)
+        state["sweeps"].fill_(
+            min(max(round(sweeps * min(max(spread**2, 0.5), 2)), _FEWEST_SWEEPS), _MOST_SWEEPS)
+        )
+        state["wait"].fill_(
+            self.every if works else min(2 * int(state["wait"]), max(4 * self.every, update // 16))
+        )
+        state["due"].fill_(update + int(state["wait"]))
 
 
 @dataclass(frozen=True)

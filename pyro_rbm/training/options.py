@@ -11,10 +11,7 @@ from torch.optim import Optimizer
 
 from ..layers.base import positive_count
 from ..machine import Machine
-from ..partition.exact import is_gaussian, terms
-from .negative import PCD, Exact, Method
-
-_EXACT_TERMS = 2**32  # the largest enumeration that the default repeats during training
+from .negative import Method, Redrawn
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class FitOptions:
     """The keyword arguments of `fit`. None means that it is chosen from the model and the data.
 
     Attributes:
-        method: The negative phase: `CD(k)`, `PCD(k)`, `Tempered(...)` or `Exact(...)`.
+        method: The negative phase: `CD(k)`, `PCD(k)`, `Tempered(...)` or `Redrawn(...)`.
         epochs: The passes over the data.
         updates: The budget in updates, instead of `epochs`.
         batch_size: The rows in an update, over all ranks. A `DataLoader` has its own.
@@ -87,7 +84,7 @@ class FitOptions:
             raise ValueError("Give the budget as epochs or as updates, not both.")
         if not isinstance(self.method, Method | None):
             raise TypeError(
-                f"method must be CD(k), PCD(k), Tempered(...) or Exact(...), not {self.method!r}."
+                f"method must be CD(k), PCD(k), Tempered(...) or Redrawn(...), not {self.method!r}."
             )
         if not callable(self.schedule) and self.schedule not in ("linear", "constant"):
             raise ValueError(f"schedule must be 'linear', 'constant' or a function, not {self.schedule!r}.")
@@ -112,7 +109,7 @@ class FitOptions:
         rate = min(0.08 / math.sqrt(machine.hidden.width), 0.02)
         return replace(
             self,
-            method=self.method or _default_method(machine),
+            method=self.method or Redrawn(),
             epochs=None,
             updates=updates,
             learning_rate=rate
@@ -120,11 +117,3 @@ class FitOptions:
             else self.learning_rate,
             weight_decay=2 / rows if self.weight_decay is None else self.weight_decay,
         )
-
-
-def _default_method(machine: Machine) -> Method:
-    if is_gaussian(machine):
-        return Exact(k=1, every=1)
-    if terms(machine) <= _EXACT_TERMS:
-        return Exact(k=5, every=25)
-    return PCD(k=10, restart=0.002)

@@ -25,7 +25,9 @@ class Trainer:
         assert options.method is not None
         self.options, self.method, self.team, self.missing = options, options.method, team, moments.missing
         self.gaussian = bool(gaussian_rows(machine.visible))
-        self.parameters = Centred(machine, moments, options.centring, options.hidden is not None)
+        self.parameters = Centred(
+            machine, moments, options.centring, options.hidden is not None, options.sparsity
+        )
         self.floors = machine.visible.matching(moments.mean, moments.variance).floors()
         self.may_be_improper = machine.gaussian_coupling() is not None
         self.chains = self.method.begin(self.parameters.machine(), chains)
@@ -83,19 +85,15 @@ class Trainer:
 
     def _gradients(self, machine: Machine, v: Tensor, h: Tensor, signs: Tensor) -> dict[str, Tensor]:
         """Of the loss, which is minus the log-likelihood plus the weight decay."""
-        statistic, offset = (
-            machine.visible.statistic(v),
-            self.parameters.visible_offset(self.parameters.tensors),
-        )
+        statistic = machine.visible.statistic(v)
+        offset = self.parameters.visible_offset(self.parameters.tensors)
         signed = (self.parameters.hidden_offset - h).mul_(signs[:, None])
         hidden = signed.sum(0)
-        if self.gaussian:
+        if self.gaussian:  # a large offset would cost the product its precision
             statistic = statistic - offset
-            weight = self.backend.product(statistic.T, signed)
-        else:  # the offset joins as one more row, since subtracting it would make sparse rows dense
-            weight = self.backend.product(
-                torch.cat([statistic, offset[None]]).T, torch.cat([signed, -hidden[None]])
-            )
+        weight = self.backend.product(statistic.T, signed)
+        if self.options.centring and not self.gaussian:  # subtracting it first would make sparse rows dense
+            weight.addcmul_(offset[:, None], hidden, value=-1)
         if self.options.weight_decay:
             weight.add_(machine.weight, alpha=self.options.weight_decay)
         return {"weight": weight, "visible": (signs @ statistic).neg_(), "hidden": hidden}
@@ -133,6 +131,16 @@ class Trainer:
             tensors[f"visible_{name}"].clamp_(min=self.floors[name])
         if self.may_be_improper and machine.weight.isfinite().all():
             tensors["weight"] *= (_PROPER / machine.gaussian_coupling()).clamp(max=1)  # type: ignore[operator, union-attr]
+
+    def renew(self, update: int, rows: Tensor) -> None:
+        """The negative phase's work between updates, which stays outside a captured graph."""
+        machine = self.parameters.machine
+        self.method.renew(
+            machine,
+            lambda: self._completed(machine(), rows, None) if self.missing else rows,
+            self.chains,
+            update,
+        )
 
     def set_rate(self, spent: float) -> None:
         rate = self.rate * self.options.rate_factor(spent)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .launch import inline, kernel, launch, team, workers_for
-from .products import TILE, aligned
+from .products import TILE, aligned, transpose
 from .simd import LANES, load, nonzero_bits
 
 _REMEMBERED = 2**25  # weights in the largest matrix that is kept between calls
@@ -47,12 +47,11 @@ def _pack(worker: int, workers: int, weight: Any, up: Any, down: Any, differs: A
                     square[i, j] = source[j]
                 for k in range(width, TILE):
                     square[i, k] = 0
-            for j in range(np.uintp(width)):
-                target = down[band, np.uintp(left) + j]
-                for i in range(np.uintp(height)):
-                    target[i] = square.flat[i * np.uintp(TILE) + j]
+            to = (band * columns + left) * TILE
+            transpose(up, (tile * rows + top) * TILE, TILE, down, to, TILE, height, width)
+            for j in range(left, left + width):
                 for k in range(height, TILE):
-                    target[k] = 0
+                    down[band, j, k] = 0
 
 
 @team

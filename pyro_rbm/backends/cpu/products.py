@@ -14,7 +14,18 @@ from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
 from .launch import inline, inner, kernel, launch, team, workers_for
-from .simd import LANES, count_bits, fma, full_like, load, load_wide, lowest_bit, nonzero_bits, store
+from .simd import (
+    LANES,
+    count_bits,
+    fma,
+    full_like,
+    load,
+    load_wide,
+    lowest_bit,
+    nonzero_bits,
+    store,
+    transpose_square,
+)
 
 TILE = 4 * LANES
 BLOCK = 32  # rows that share a pass over the matrix
@@ -176,6 +187,22 @@ def blocks(worker: int, workers: int, count: int) -> tuple[int, int, int]:
     return start, stop, max((stop - start + 4 * passes - 1) // (4 * passes) * 4, 4)
 
 
+@inner
+def transpose(
+    source: Any, at: int, stride: int, target: Any, to: int, step: int, rows: int, columns: int
+) -> None:
+    """As `transpose_square`, for any `rows` × `columns`."""
+    if min(rows, columns) < LANES:
+        for i in range(rows):
+            for j in range(columns):
+                target.flat[to + j * step + i] = source.flat[at + i * stride + j]
+        return
+    for top in range(0, rows, LANES):
+        for left in range(0, columns, LANES):
+            i, j = min(top, rows - LANES), min(left, columns - LANES)  # the last squares overlap those before
+            transpose_square(source, at + i * stride + j, stride, target, to + j * step + i, step)
+
+
 def padded(width: int) -> int:
     whole = -(-width // LANES) * LANES
     return whole + LANES if whole % TILE == TILE - LANES else whole  # one tile is quicker than three vectors
@@ -194,9 +221,7 @@ def _product(
     for first in range(start, stop, step):
         count = min(step, stop - first)
         if transposed:
-            for j in range(np.uintp(length)):
-                for i in range(np.uintp(count)):
-                    copy[np.uintp(mine) + i, j] = rows[j, np.uintp(first) + i]
+            transpose(rows, first, rows.shape[1], copy, mine * copy.shape[1], copy.shape[1], length, count)
         for i in range(count):
             target = copy[mine + i]
             if not transposed:

@@ -119,6 +119,35 @@ def store(typing, array, index, vector):  # type: ignore[no-untyped-def]
     return types.void(array, types.intp, vector), emit
 
 
+@intrinsic
+def transpose_square(typing, source, at, stride, target, to, step):  # type: ignore[no-untyped-def]
+    """Transpose LANES × LANES numbers, in rows `stride` apart from `source[at]`, to rows `step` apart."""
+    vector = Vector(source.dtype, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def rows(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
+            places = (builder.add(first, builder.mul(apart, apart.type(i))) for i in range(LANES))
+            return [_address(context, builder, kind, array, place, vector) for place in places]
+
+        half, square = LANES // 2, [builder.load(row, align=1) for row in rows(source, *arguments[:3])]
+        zips = [
+            ir.VectorType(ir.IntType(32), LANES)([start + i // 2 + i % 2 * LANES for i in range(LANES)])
+            for start in (0, half)
+        ]
+        for _ in range(
+            LANES.bit_length() - 1
+        ):  # each round of interleaving rotates the bits of (row, column)
+            square = [
+                builder.shuffle_vector(square[i], square[i + half], picks)
+                for i in range(half)
+                for picks in zips
+            ]
+        for value, row in zip(square, rows(target, *arguments[3:])):
+            builder.store(value, row, align=1)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
+
+
 def _lanewise(emit: Callable[..., Any]) -> Any:
     """An intrinsic that takes one to three vectors or scalars, and has the type of the first vector."""
 

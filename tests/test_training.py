@@ -1,0 +1,320 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from custom import BinomialLayer, PoissonLayer
+from oracle import FAMILIES, Truth, as_numpy, random_rbm
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_rbm import (
+    CD,
+    PCD,
+    RBM,
+    GaussianLayer,
+    Redrawn,
+    Tempered,
+    datasets,
+    fit,
+    impute,
+    load,
+    log_likelihood,
+    sample,
+)
+from pyro_rbm.training import negative
+
+
+def one_plain_step(rbm, data, **options):
+    """The change that one update makes with a rate of one, which is the estimated gradient."""
+    trained = copy.deepcopy(rbm)
+    plain = {"optimizer": torch.optim.SGD, "learning_rate": 1.0, "weight_decay": 0, "centring": False}
+    fit(trained, data, updates=1, batch_size=len(data), **plain | options)
+    return torch.cat(
+        [(after - before).flatten() for after, before in zip(trained.parameters(), rbm.parameters())]
+    )
+
+
+def test_the_update_tends_to_the_exact_gradient_as_k_grows():
+    rbm = random_rbm(4, 3, spread=2.5, seed=1)
+    data = torch.tensor([[1.0, 0, 0, 1], [0, 1, 1, 0]]).repeat(100_000, 1)
+    exact = torch.autograd.grad(rbm.distribution().log_prob(data[:2]).mean(), list(rbm.parameters()))
+    exact = torch.cat([gradient.flatten() for gradient in exact])
+    errors = [(one_plain_step(rbm, data, method=CD(k)) - exact).abs().max().item() for k in (1, 3, 100)]
+    noise = 4 * 0.5 / len(data) ** 0.5
+    assert errors[0] > errors[1] + noise > errors[2] + 2 * noise
+    assert errors[2] < noise
+
+
+@pytest.mark.parametrize("method", [CD(5), PCD(2), Tempered(rungs=4), None])
+def test_every_method_learns_a_small_model(method):
+    source = random_rbm(6, 3, spread=1.5)
+    truth, rbm = Truth(source), RBM(6, 4)
+    history = fit(rbm, sample(source, 20_000), method=method, updates=1000)
+    assert truth.p_v @ (truth.log_prob - Truth(rbm).log_prob) < 0.02
+    assert history["update"][-1] == 1000
+
+
+@pytest.mark.parametrize(
+    ("visible", "hidden"),
+    [
+        *((family, "bernoulli") for family in FAMILIES),
+        ("bernoulli", "gaussian"),
+        ("spin", "categorical"),
+        ("gaussian", "gaussian"),
+    ],
+)
+def test_every_family_learns_at_a_temperature(visible, hidden):
+    source = random_rbm(visible, hidden, seed=2)
+    data, rbm = sample(source, 20_000), RBM(FAMILIES[visible](), FAMILIES[hidden](), temperature=1.5)
+    fit(rbm, data, updates=1000)
+    assert log_likelihood(rbm, data).value > log_likelihood(source, data).value - 0.03
+
+
+@pytest.mark.parametrize("layer", [PoissonLayer(4), BinomialLayer(4, trials=5)], ids=repr)
+def test_a_users_layer_trains(layer):
+    source = random_rbm(layer, 2, spread=0.8, seed=4)
+    data, rbm = sample(source, 10_000), RBM(layer, 3)
+    fit(rbm, data, updates=800)
+    assert log_likelihood(rbm, data).value > log_likelihood(source, data).value - 0.03
+
+
+def test_real_data_needs_no_standardising():
+    data, scores = sample(random_rbm(GaussianLayer(3), 2, spread=1.5), 5000).double(), []
+    for shift, scale in ((0.0, 1.0), (1e4, 300.0), (-5.0, 1e-3)):
+        torch.manual_seed(0)
+        rbm = RBM(GaussianLayer(3), 3).double()
+        fit(rbm, shift + scale * data, updates=300)
+        scores.append(log_likelihood(rbm, shift + scale * data).value + 3 * np.log(scale))
+    assert np.ptp(scores) < 0.02
+    np.testing.assert_allclose(sample(rbm, 20_000).std(0) / scale, data.std(0), rtol=0.1)
+
+
+def test_a_constant_column_and_a_fixed_scale():
+    data = torch.cat([torch.randn(500, 1), torch.full((500, 1), 7.0)], 1)
+    learned, fixed = RBM(GaussianLayer(2), 2), RBM(GaussianLayer(2, scale=0.5, learn_scale=False), 2)
+    for rbm in (learned, fixed):
+        fit(rbm, data, updates=500)
+    assert sample(learned, 100)[:, 1].sub(7).abs().max() < 0.2
+    assert fixed.visible.scale.tolist() == [0.5, 0.5]
+
+
+def test_centring_makes_inverted_data_as_easy():
+    bits = (datasets.digits()[0] > 0.8).float()
+
+    def gap(centring):
+        scores = []
+        for data in (bits, 1 - bits):
+            rbm = RBM(64, 12)
+            fit(
+                rbm,
+                data,
+                method=PCD(1),
+                updates=800,
+                optimizer=torch.optim.SGD,
+                learning_rate=0.1,
+                centring=centring,
+            )
+            scores.append(log_likelihood(rbm, data).value)
+        return abs(scores[0] - scores[1])
+
+    assert gap(True) < 0.2 < 0.5 < gap(False)
+
+
+@pytest.mark.parametrize("enumerable", [True, False])
+def test_the_default_weighs_modes_that_chains_cannot_cross(enumerable, monkeypatch):
+    if not enumerable:
+        monkeypatch.setattr(negative, "_EXACT_TERMS", 0)
+    centres, shares = torch.rand(3, 150).round(), torch.tensor([0.6, 0.3, 0.1])
+    data = (centres[torch.multinomial(shares, 3000, True)] - (torch.rand(3000, 150) < 0.1).float()).abs()
+    guarded, plain = RBM(150, 6), RBM(150, 6)
+    fit(guarded, data, updates=1000)
+    fit(plain, data, updates=1000, method=PCD(10))
+    drawn = torch.cdist(sample(guarded, 5000), centres).argmin(1).bincount(minlength=3) / 5000
+    assert (drawn - shares).abs().max() < 0.15
+    assert log_likelihood(guarded, data).value > log_likelihood(plain, data).value + 1
+
+
+def test_sample_weights_act_like_repeated_rows():
+    rbm = RBM(2, 2)
+    fit(
+        rbm,
+        torch.tensor([[1, 1], [0, 0], [1, 0]]).repeat(100, 1),
+        sample_weight=[3, 1, 0] * 100,
+        updates=800,
+        weight_decay=0,
+        learning_rate=0.1,
+    )
+    np.testing.assert_allclose(Truth(rbm).p_v, [0.25, 0, 0, 0.75], atol=0.03)
+
+
+def test_observed_hidden_values_are_learned():
+    source = random_rbm(4, "gaussian", spread=0.7)
+    v = sample(source, 20_000)
+    h = source.hidden_given(v).sample()
+    h[torch.rand(h.shape) < 0.3] = torch.nan
+    rbm = RBM(4, GaussianLayer(2))
+    fit(rbm, v, hidden=h, updates=2000)
+    torch.testing.assert_close(rbm.weight, source.weight, atol=0.1, rtol=0)
+    torch.testing.assert_close(rbm.hidden.scale, source.hidden.scale, atol=0, rtol=0.05)
+
+
+def test_incomplete_rows_train_without_bias():
+    source = random_rbm("mixed", 2, spread=1.5)
+    truth, data, rbm = Truth(source), sample(source, 20_000), RBM(FAMILIES["mixed"](), 3)
+    data[(data[:, 0] == 1) & (torch.rand(len(data)) < 0.7), 1] = (
+        torch.nan
+    )  # missing at random, not completely so
+    data[torch.rand(len(data)) < 0.3, 2] = torch.nan
+    fit(rbm, data, updates=1000)
+    assert truth.p_v @ (truth.log_prob - Truth(rbm).log_prob) < 0.01
+    assert not impute(rbm, data[:50]).isnan().any()
+
+
+def test_sparsity_decay_and_schedule_have_their_effects():
+    data = (datasets.digits()[0] > 0.5).float()
+
+    def trained(**options):
+        torch.manual_seed(0)
+        rbm = RBM(64, 16)
+        fit(rbm, data, method=CD(1), updates=300, **options)
+        return rbm
+
+    assert trained(sparsity=0.1).hidden_given(data).mean.mean().item() == pytest.approx(0.1, abs=0.03)
+    assert trained(weight_decay=0.05).weight.norm() < 0.5 * trained().weight.norm()
+    assert trained(schedule=lambda spent: 0.0).weight.abs().max() < 0.05
+
+
+def test_a_data_loader_of_images_with_labels():
+    source = random_rbm(4, 2, spread=1.5)
+    data, rbm = sample(source, 2000), RBM(4, 3)
+    loader = DataLoader(TensorDataset(data.view(-1, 1, 2, 2).bool(), torch.zeros(2000)), 200, shuffle=True)
+    assert fit(rbm, loader, epochs=40)["update"][-1] == 400
+    assert log_likelihood(rbm, data).value > log_likelihood(source, data).value - 0.03
+
+
+def test_a_trained_model_carries_on_from_where_it_is():
+    rbm = random_rbm("table", 3, temperature=2.0)
+    before = [as_numpy(p) for p in rbm.parameters()]
+    fit(rbm, sample(rbm, 100) * torch.tensor([5, 1]), updates=3, learning_rate=0.0)
+    for old, new in zip(before, rbm.parameters()):
+        np.testing.assert_allclose(as_numpy(new), old, atol=1e-5)
+
+
+def test_early_stopping_keeps_the_best_model():
+    data = (datasets.digits()[0] > 0.5).float()
+    rbm = RBM(64, 12)
+    history = fit(rbm, data[:30], validation=data[1000:], updates=1500, weight_decay=0, patience=3)
+    assert history.stopped == "early stopping"
+    assert history["update"][-1] < 1500
+    assert log_likelihood(rbm, data[1000:]).value == pytest.approx(max(history["validation"]), abs=1e-4)
+
+
+def test_a_callback_sees_the_current_model_and_can_stop():
+    seen = []
+    rbm = RBM(6, 3)
+    history = fit(
+        rbm,
+        torch.eye(6),
+        epochs=20,
+        callbacks=[lambda m, h: seen.append(m.weight.sum().item()) or len(h) == 3],
+    )
+    assert (history.stopped, len(history), len(set(seen))) == ("a callback", 3, 3)
+    assert seen[-1] == rbm.weight.sum().item()
+
+
+def interrupt_at(share):
+    def schedule(spent):
+        if spent == share and schedule.armed:
+            raise KeyboardInterrupt
+        return 1 - spent
+
+    schedule.armed = True
+    return schedule
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"method": Tempered(rungs=3)},
+        {"method": CD(1), "optimizer": torch.optim.RMSprop, "validation": True},
+    ],
+    ids=["default", "tempered", "own optimiser"],
+)
+def test_an_interrupted_fit_resumes_to_the_same_bits(options, tmp_path):
+    data = sample(random_rbm("table", 2), 300)
+    options = (
+        options
+        | {"epochs": 40}
+        | ({"validation": data[:50], "patience": None} if "validation" in options else {})
+    )
+    schedule, path = interrupt_at(85 / 120), tmp_path / "run.safetensors"
+
+    def fresh(seed):
+        torch.manual_seed(seed)
+        return RBM(FAMILIES["table"](), 3, temperature=1.5)
+
+    stopped = fresh(1)
+    with pytest.raises(KeyboardInterrupt):
+        fit(stopped, data, checkpoint=path, schedule=schedule, **options)
+    assert log_likelihood(stopped, data).value > log_likelihood(fresh(1), data).value
+    assert isinstance(load(path), RBM)
+    schedule.armed = False
+    whole = fresh(1)
+    expected = fit(whole, data, schedule=schedule, **options)
+    for resumed in (fresh(2), stopped):  # the second finds the run finished
+        assert fit(resumed, data, checkpoint=path, schedule=schedule, **options) == expected
+        assert all(map(torch.equal, resumed.parameters(), whole.parameters()))
+
+
+def test_the_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
+    path = tmp_path / "run.safetensors"
+    fit(RBM(6, 3), torch.eye(6), epochs=2, checkpoint=path)
+    saved = path.read_bytes()
+    for rbm, data, epochs, cause in [
+        (RBM(6, 4), torch.eye(6), 2, "model"),
+        (RBM(6, 3), torch.eye(6), 3, "updates"),
+        (RBM(6, 3), torch.eye(6).flip(0).triu(), 2, "data"),
+    ]:
+        with pytest.raises(ValueError, match=f"differs in {cause}"):
+            fit(rbm, data, epochs=epochs, checkpoint=path)
+    assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("layer", [GaussianLayer(3), PoissonLayer(3)], ids=repr)
+def test_divergence_is_named_and_leaves_finite_weights(layer):
+    rbm = RBM(layer, 4)
+    with pytest.raises(FloatingPointError, match="Lower learning_rate"):
+        fit(
+            rbm,
+            torch.poisson(torch.full((200, 3), 4.0)),
+            method=CD(1),
+            optimizer=torch.optim.SGD,
+            learning_rate=1e4,
+        )
+    assert all(parameter.isfinite().all() for parameter in rbm.parameters())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": 0.1}, "Did you mean 'learning_rate'"),
+        ({"epochs": 0}, "epochs must be"),
+        ({"epochs": 1, "updates": 1}, "not both"),
+        ({"method": "pcd"}, "method must be"),
+        ({"learning_rate": -1}, "at least 0"),
+        ({"sample_weight": [1, 2]}, "one weight for each"),
+        ({"hidden": torch.zeros(2, 3)}, "hidden has 2 rows"),
+        ({"validation": torch.full((2, 6), 0.5)}, "validation has the value 0.5"),
+        ({"checkpoint": "no/such/folder/file"}, "does not exist"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        fit(RBM(6, 3), torch.eye(6), **options)
+
+
+def test_bad_methods():
+    for build in (lambda: CD(0), lambda: PCD(restart=2), lambda: Tempered(rungs=1), lambda: Redrawn(every=0)):
+        with pytest.raises(ValueError, match="must be|probability"):
+            build()
