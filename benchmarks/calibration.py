@@ -78,8 +78,8 @@ def share(flags: list[bool]) -> str:
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--models", type=int, default=1000)
-    options.add_argument("--first-seed", type=int, default=100_000)
+    options.add_argument("--models", type=int, default=2000)
+    options.add_argument("--first-seed", type=int, default=500_000)
     arguments = options.parse_args()
     outcomes = [trial(arguments.first_seed + k) for k in range(arguments.models)]
 

@@ -108,7 +108,7 @@ def tempering(folder: Path) -> None:
     starts = {"v": finished(ParallelTempering(rbm), 1, 4000, 32, save_warmup=False).get_samples()["v"]}
 
     def rows() -> Iterator[list[object]]:
-        for kernel, draws, warmup in ((BlockGibbs(rbm, 50), 4000, 0), (ParallelTempering(rbm), 4000, 500)):
+        for kernel, draws, warmup in ((BlockGibbs(rbm, 50), 3000, 0), (ParallelTempering(rbm), 4000, 500)):
             mcmc = VectorizedMCMC(kernel, draws, warmup, starts, 32, disable_progbar=True, save_params=["v"])
             time = seconds(mcmc.run)
             scores, report = mcmc.get_samples(group_by_chain=True)["v"] @ axes, diagnose(mcmc)

@@ -69,12 +69,13 @@ def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = Tru
             opinion = second_opinion(
                 run, run.kernel, {name: x[:, half:] for name, x in values.items()}, progress
             )
-            if opinion.mixed and not opinion.differing:
+            if opinion.agrees:
                 notes.append(wording.of_opinion(opinion))
                 needed = max(needed or 0, opinion.burn_in)
             else:
                 problems.append(wording.of_opinion(opinion))
-                needed, advice = None, wording.apart(run)
+                apart = opinion.differing or not opinion.mixed
+                needed, advice = None, wording.apart(run) if apart else wording.discard(run, opinion.burn_in)
         elif run.chains < _UNCHECKED_CHAINS or _began_together(mcmc):
             problems.append(wording.UNCHECKED)
             needed, advice = None, wording.DISPERSE

@@ -135,7 +135,7 @@ class ExactMixing:
 def exact_mixing(model: RBM | RBMDistribution) -> ExactMixing:
     """The exact transition matrix, spectral gap and distance to equilibrium of a small, discrete model.
 
-    >>> from pyro_rbm import RBM, machine_of
+    >>> from pyro_rbm import RBM
     >>> mixing = exact_mixing(RBM.from_weights([[8.0]], [-4.0], [-4.0]))
     >>> round(mixing.spectral_gap, 4), mixing.mixing_time(start=[0])
     (0.0707, 32)

@@ -27,6 +27,11 @@ class Opinion:
     mixed: bool
     differing: tuple[str, ...] = ()  # the series on which the fresh chains and the run disagree
     burn_in: float = 0.0  # in draws
+    slower: bool = False  # whether that is longer than the whole run
+
+    @property
+    def agrees(self) -> bool:
+        return self.mixed and not self.differing and not self.slower
 
 
 def is_needed(run: Run) -> bool:
@@ -92,4 +97,4 @@ def second_opinion(run: Run, kernel: VectorizedKernel, series: dict[str, Tensor]
     limit = torch.maximum(noise, _SAME * theirs[1].sqrt()) + _ROUNDING * theirs[0].abs()
     differing = tuple(name for name, far in zip(shared, (ours[0] - theirs[0]).abs() > limit) if far)
     burn_in = burn_in_length(torch.cat(stretches, 1)).advised
-    return Opinion(chains, steps * run.sweeps, True, differing, burn_in)
+    return Opinion(chains, steps * run.sweeps, True, differing, burn_in, burn_in > run.dropped + run.length)

@@ -109,6 +109,8 @@ def of_opinion(opinion: Opinion) -> str:
         return f"{fresh} had not mixed after {sweeps(opinion.sweeps)}, so yours may have missed a mode."
     if opinion.differing:
         return f"{fresh} settled elsewhere: they differ from yours in {_listed(list(opinion.differing))}."
+    if opinion.slower:
+        return f"{fresh} took longer to settle than your whole run, which may have missed a slow mode."
     return f"Checked against {fresh}, which agree."
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..diagnostics.bridge import plot_ranks
 from ..diagnostics.diagnose import diagnose
-from ..diagnostics.report import Report, counted
+from ..diagnostics.report import Report
 from ..diagnostics.runs import run_of
 from ..infer.run import Run
 from ..infer.site_series import Functions, stacked
@@ -91,10 +91,13 @@ def _trace(panel: Any, values: Tensor, sweeps: np.ndarray, warmup: int, burn_in:
 
 def _ranks(panel: Any, values: Tensor, name: str, thinning: int) -> None:
     """ArviZ takes draws to be independent, so they are thinned, and the chains are chosen blind."""
+    parts = "halves" if len(values) == 1 else "chains"
+    if len(values) == 1:
+        values = values[0, : values.shape[1] // 2 * 2].reshape(2, -1)
     step = max(min(thinning, values.shape[1] // _RANKED_DRAWS), 1)
     some = values[:: max(len(values) // _RANKED_CHAINS, 1), ::step][:_RANKED_CHAINS]
     plot_ranks(some.nan_to_num(), panel)
-    panel.set_title(f"ranks of {literal(name)} in {counted(len(some), 'chain')}", fontsize="large")
+    panel.set_title(f"ranks of {literal(name)} in {len(some)} {parts}", fontsize="large")
     for label in (panel.xaxis.label, panel.yaxis.label):
         label.set_fontsize("medium")
 

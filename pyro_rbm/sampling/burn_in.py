@@ -19,8 +19,8 @@ CLOSE = 0.05  # the distance from equilibrium at which burn-in ends
 _SEED = 0x9E3779B9
 _FIRST_STRETCH = 16
 _POINTS = 64  # recorded in each stretch
-_RELAXATIONS = 1.5  # the least burn-in: a start can be further off than a few series and chains reveal
 _KOLMOGOROV = 2.2  # the critical value of that statistic at one in 10,000
+_ISOLATED = 2.7  # and at one in a million, for a gap that follows none, since the true distance never rises
 _QUANTILES = 15
 _HELD = 2**20  # draws of one series that enter the estimate
 
@@ -89,7 +89,7 @@ def settle(
 
 class BurnIn(NamedTuple):
     seen: float  # draws that were visibly out of equilibrium, and their tail
-    advised: float  # no fewer than the slowest relaxation needs
+    advised: float  # at least one relaxation time: a start can be further off than a few series reveal
 
 
 def burn_in_length(series: Tensor) -> BurnIn:
@@ -111,15 +111,23 @@ def burn_in_length(series: Tensor) -> BurnIn:
     edges = pool[places] + 1e-3 * pool.std(0)  # clear of the rounding in a value that recurs
     reference = (pool[:, None] <= edges).float().mean(0)
 
-    length, start = 0.0, 0
+    def excess(start: int, width: int) -> Tensor:
+        """(quantile, series) the distribution function of these draws, less the second half's."""
+        window = scores[:, start : start + width : width // 16 + 1].flatten(0, 1)
+        return (window[:, None] <= edges).float().mean(0) - reference
+
+    seen, start, critical = 0.0, 0, _KOLMOGOROV
     while start < draws // 2:
         width = min(start // 4 + 1, draws // 2 - start)
-        window = scores[:, start : start + width : width // 16 + 1].flatten(0, 1)
-        distance = ((window[:, None] <= edges).float().mean(0) - reference).abs().amax(0)
-        effective = chains * (width / times).clamp(1, len(window) / chains)
-        noise = _KOLMOGOROV * (1 / effective + times / (chains * settled.shape[1]) + 1 / len(pool)).sqrt()
-        far = float((distance * (distance > noise)).max())
-        if far > CLOSE:
-            length = max(length, start + width + max(relaxation * math.log(far / CLOSE), 1))
-        start += width
-    return BurnIn(length, max(length, _RELAXATIONS * relaxation, 1.0))
+        effective = chains * (width / times).clamp(1, min(width, 16))
+        noise = critical * (1 / effective + times / (chains * settled.shape[1]) + 1 / len(pool)).sqrt()
+        gap, start = excess(start, width), start + width
+        gap *= gap.abs() > noise.clamp(min=CLOSE)
+        critical = _KOLMOGOROV if gap.any() else _ISOLATED
+        if gap.any():
+            # What is left is measured afresh in the draws that follow. The gap itself was picked for its
+            # size, and may belong to a fast transient.
+            worst, ahead = gap.abs().argmax(), max(round(relaxation / 2), 1)
+            left = float((excess(start, ahead) * gap.sign()).flatten()[worst])
+            seen = start + 1 + (ahead / 2 + relaxation * math.log(left / CLOSE) if left > CLOSE else 0)
+    return BurnIn(seen, max(seen, relaxation, 1.0))

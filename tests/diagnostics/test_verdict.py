@@ -129,3 +129,11 @@ def test_the_report_prints_and_escapes_names():
     assert "<b>&" in text
     assert "&lt;b&gt;&amp;" in html
     assert "<b>" not in html
+
+
+def test_a_short_run_in_the_main_mode_has_not_seen_a_slow_minor_one():
+    rbm = two_modes(2.1, tilt=0.6)
+    assert exact_mixing(rbm).relaxation_time > 100
+    report = diagnose(finished(rbm, 80, 0, 4, initial_params={"v": torch.ones(6)}))
+    assert not report.converged
+    assert "fresh chains" in report.problems[0]
