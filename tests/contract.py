@@ -155,9 +155,9 @@ class Contract:
 
     def test_each_sweep_has_its_own_beta(self):
         rbm = RBM.from_weights(torch.full((1, 1), 60.0), [-30.0], [30.0]).to(self.device, self.dtype)
-        chains = self.start(rbm.machine(), self.tensor(torch.zeros(5, 1)))
+        chains = self.start(rbm.machine(), self.tensor(torch.zeros(9, 1)))
         kept = chains.run(4, self.tensor([[1.0], [0.0], [0.0], [1.0]]), Record(visible=True))
-        assert kept["visible"][..., 0].tolist() == [[1, 0, 0, 1]] * 5
+        assert kept["visible"][..., 0].tolist() == [[1, 0, 0, 1]] * 9
 
     @pytest.mark.parametrize(
         ("visible", "hidden"), [("bernoulli",) * 2, ("gaussian", "bernoulli"), ("mixed",) * 2]
@@ -168,9 +168,9 @@ class Contract:
         base = Base(*(self.tensor(torch.randn(width)) for width in widths))
         probes = tuple(self.tensor(torch.randn(count, width)) for count, width in zip((3, 2), widths))
         record = Record(every=2, visible=True, hidden=True, energies=True, slope=True, probes=probes)
-        chains = self.start(machine, self.zeros(machine.visible, 7), base=base)
+        chains = self.start(machine, self.zeros(machine.visible, 19), base=base)
         kept = chains.run(6, self.tensor([[0.9]]), record)
-        assert kept["visible"].shape == (7, 3, machine.visible.size)
+        assert kept["visible"].shape == (19, 3, machine.visible.size)
         assert kept["visible"].dtype == (machine.visible.storage or self.dtype)
         v, h = kept["visible"].double(), kept["hidden"].double()
         assert torch.equal(v[:, -1], chains.state()[0].double())

@@ -27,6 +27,16 @@ class TestNumba(Contract):
     chains = 100_000
 
 
+class TestNumbaInRows(Contract):
+    """What a processor without AVX-512, or a larger model, runs."""
+
+    backend = "numba"
+
+    @pytest.fixture(autouse=True)
+    def no_lanes(self, monkeypatch):
+        monkeypatch.setattr(cpu.lanes, "suits", lambda machine, chains: False)
+
+
 class TestNumbaDouble(Contract):
     backend = "numba"
     dtype = torch.float64
@@ -75,9 +85,9 @@ def test_elementary_functions_are_accurate_to_rounding(dtype):
     np.testing.assert_allclose(out, exact, rtol=4 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("family", ODD_LAYERS)
-def test_draws_do_not_depend_on_how_the_chains_are_shared_out(family, monkeypatch):
-    machine = random_rbm(ODD_LAYERS[family](150), 90, spread=0.5).machine()
+@pytest.mark.parametrize(("family", "hidden"), [("bernoulli", 90), *((name, 250) for name in ODD_LAYERS)])
+def test_draws_do_not_depend_on_how_the_chains_are_shared_out(family, hidden, monkeypatch):
+    machine = random_rbm(ODD_LAYERS[family](150), hidden, spread=0.5).machine()
     v, results = machine.visible.draw(torch.zeros(71, machine.visible.width)), []
     for workers in (1, 2, 5, 71):
 

@@ -115,5 +115,5 @@ class FitOptions:
             learning_rate=rate
             if self.learning_rate is None and self.optimizer is None
             else self.learning_rate,
-            weight_decay=2 / rows if self.weight_decay is None else self.weight_decay,
+            weight_decay=min(4 / rows, 0.005) if self.weight_decay is None else self.weight_decay,
         )

@@ -10,7 +10,7 @@ from ...layers import Layer
 from ...machine import Machine
 from ..base import NO_CLAMP, Base, Chains, Clamp, Record
 from ..units import not_compiled
-from . import families, products
+from . import families, lanes, products
 from .launch import launch, workers_for
 from .packing import pack
 from .products import aligned, new_plan
@@ -60,7 +60,12 @@ class _Layer:
         if base is not None:
             setting[:, BASE, :width] = base.numpy()
         nothing = np.empty((0, 0, 0), state.dtype)
-        self.side = Side(state, field, setting, weight, *family, state[:0], _NO_BYTES, nothing)
+        self.side = Side(state, field, setting, weight, *family, state[:0], _NO_BYTES, nothing, nothing[None])
+
+    def use_lanes(self, other: Layer) -> None:
+        table = aligned(self.layer.bias.dtype, -(-other.width // 4), -(-self.layer.width // 4), 4, LANES)
+        lanes.fill_table(self.side.weight, table)
+        self.side = self.side._replace(table=table)
 
     def recording(self, draws: int, keep: bool, probes: Tensor | None) -> Side:
         side = self.side
@@ -107,6 +112,13 @@ class NumbaChains(Chains):
         (up, down), (base_v, base_h) = pack(machine.weight), base or (None, None)
         self._visible = _Layer(machine.visible, self.count, v, clamp.visible, base_v, up)
         self._hidden = _Layer(machine.hidden, self.count, h, clamp.hidden, base_h, down)
+        shared = all(
+            len(layer.side.setting) == 1 and layer.clamp is None for layer in (self._visible, self._hidden)
+        )
+        self._in_lanes = shared and lanes.suits(machine, self.count)
+        if self._in_lanes:
+            self._visible.use_lanes(machine.hidden)
+            self._hidden.use_lanes(machine.visible)
         self._seed, self._step = int(torch.randint(2**63 - 1, (), device="cpu")), 0
         self._one = np.ones((1, 1), up.dtype)
         self._scratch: dict[int, tuple[Any, Any]] = {}
@@ -133,13 +145,12 @@ class NumbaChains(Chains):
         asked = (record.every, series, record.energies, record.slope) if record else (0, series, False, False)
         run = Run(self._seed, self._step, sweeps, asked[0], schedule, *asked[1:])
 
-        workers = workers_for(self.count, self.count * (sweeps + 1) * (weight.numel() / 4 + 2000))
+        workers = workers_for(self.count, self.count * (sweeps + 1) * (weight.numel() / 4 + 500))
         if workers not in self._scratch:
             width = max(visible.state.shape[1], hidden.state.shape[1])
-            self._scratch[workers] = (
-                aligned(weight.dtype, workers, scratch_size(width)),
-                new_plan(workers, width, dtype),
-            )
+            scratch = aligned(weight.dtype, workers, scratch_size(width, self._in_lanes))
+            scratch[:] = 0
+            self._scratch[workers] = scratch, new_plan(workers, width, dtype)
         launch(advance, advance_together, workers, visible, hidden, run, *self._scratch[workers])
         self._step += sweeps
         return self._recorded(record, visible, hidden, series) if record and draws else {}

@@ -198,6 +198,20 @@ largest = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 
 @intrinsic
+def lookup(typing, table, index):  # type: ignore[no-untyped-def]
+    """The lanes of `table` that `index` names. LLVM turns this into one permutation."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = arguments[0]
+        for lane in map(ir.IntType(32), range(table.lanes)):
+            chosen = builder.extract_element(arguments[0], builder.extract_element(arguments[1], lane))
+            result = builder.insert_element(result, chosen, lane)
+        return result
+
+    return table(table, index), emit
+
+
+@intrinsic
 def nonzero_bits(typing, vector):  # type: ignore[no-untyped-def]
     """An integer whose bit i says that lane i is not zero."""
 

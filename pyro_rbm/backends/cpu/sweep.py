@@ -12,10 +12,11 @@ import numba
 import numpy as np
 
 from ..units import BERNOULLI, CATEGORICAL, GAUSSIAN, SPIN
+from . import lanes
 from .families import Family, draw_bit, draw_categories, draw_normal, has, log_normalizer
 from .launch import inline, inner, kernel, team
 from .philox import GROUP, fill_uniform
-from .products import ADD, COUNT, blocks, is_dense, list_terms, multiply, plan_afresh
+from .products import ADD, COUNT, blocks, is_dense, list_terms, multiply, plan_afresh, transpose
 from .simd import LANES, count_bits, fma, full_like, load, nonzero_bits, select, store, total
 
 _REFRESH = 128
@@ -39,6 +40,7 @@ class Side(NamedTuple):
     probes: Any  # (count, padded)
     kept_bytes: Any  # (chains, draws, width), or empty: where to keep the statistic
     kept_reals: Any
+    table: Any  # `weight` in the form that `lanes` reads, or empty if that does not suit the model
 
 
 class Run(NamedTuple):
@@ -52,8 +54,10 @@ class Run(NamedTuple):
     slope: bool
 
 
-def scratch_size(width: int) -> int:
-    """One worker's scratch space: four rows, then the uniforms."""
+def scratch_size(width: int, in_lanes: bool) -> int:
+    """One worker's scratch space: four rows, then the uniforms; or six rows of vectors."""
+    if in_lanes:
+        return 6 * LANES * width + LANES
     return 4 * (width + LANES) + 2 * width + 2 * GROUP + _NOISE
 
 
@@ -198,23 +202,74 @@ def _record(visible: Any, hidden: Any, run: Any, first: int, count: int, draw: i
     _record_side(hidden, run, first, count, draw, PROBES + len(visible.probes))
 
 
+@inner
+def _in_rows(
+    visible: Any, hidden: Any, run: Any, first: int, count: int, row: Any, plan: Any, worker: int
+) -> None:
+    for sweep in range(run.sweeps):
+        for half in range(2):
+            side, other = (visible, hidden) if half else (hidden, visible)
+            _redraw(side, run, sweep, half, first, count, row, plan, worker)
+            multiply(plan, worker, side.state, first, count, side.weight, other.field, first)
+        if run.every and (sweep + 1) % run.every == 0:
+            _record(visible, hidden, run, first, count, sweep // run.every, row)
+
+
+@inner
+def _in_lanes(visible: Any, hidden: Any, run: Any, first: int, count: int, row: Any) -> None:
+    """As `_in_rows`, for up to LANES chains, which are transposed back only to be recorded and at the end."""
+    size, width_v, width_h = len(row) // (6 * LANES) * LANES, visible.state.shape[1], hidden.state.shape[1]
+    noise, numbers, field_v, field_h, state_v, state_h, beta = (
+        0,
+        size,
+        2 * size,
+        3 * size,
+        4 * size,
+        5 * size,
+        6 * size,
+    )
+    quads_v, quads_h = visible.table.shape[1], hidden.table.shape[1]
+    transpose(hidden.field, first * width_h, width_h, row, field_h, LANES, count, width_h)
+    for sweep in range(run.sweeps):
+        if sweep < len(run.betas):
+            for lane in range(count):
+                row[beta + lane] = run.betas[sweep, first + lane if run.betas.shape[1] > 1 else 0]
+        step, betas = 2 * (run.step + sweep), load(row, beta)
+        key = first // LANES * quads_h, run.seed, step
+        lanes.draw(hidden.setting[0], quads_h, row, field_h, state_h, numbers, noise, betas, key)
+        lanes.propagate(hidden.table, row, numbers, field_v)
+        key = first // LANES * quads_v, run.seed, step + 1
+        lanes.draw(visible.setting[0], quads_v, row, field_v, state_v, numbers, noise, betas, key)
+        lanes.propagate(visible.table, row, numbers, field_h)
+        recorded = run.every and (sweep + 1) % run.every == 0
+        if recorded or sweep + 1 == run.sweeps:
+            transpose(row, state_v, LANES, visible.state, first * width_v, width_v, width_v, count)
+            transpose(row, state_h, LANES, hidden.state, first * width_h, width_h, width_h, count)
+            transpose(row, field_h, LANES, hidden.field, first * width_h, width_h, width_h, count)
+        if recorded:
+            _record(visible, hidden, run, first, count, sweep // run.every, row)
+
+
 @kernel
 def advance(worker: int, workers: int, visible: Any, hidden: Any, run: Any, scratch: Any, plan: Any) -> None:
-    start, stop, step = blocks(worker, workers, len(visible.state))
-    row = scratch[worker]
+    chains = len(visible.state)
+    start, stop, step = blocks(worker, workers, chains)
+    if visible.table.size:
+        vectors, step = (chains + LANES - 1) // LANES, LANES
+        start, stop = (
+            vectors * worker // workers * LANES,
+            min(vectors * (worker + 1) // workers * LANES, chains),
+        )
     for first in range(start, stop, step):
         count = min(step, stop - first)
         if run.step == 0:
             for i in range(count):
                 plan_afresh(plan, worker, i, visible.state, first + i, visible.weight.shape[1])
             multiply(plan, worker, visible.state, first, count, visible.weight, hidden.field, first)
-        for sweep in range(run.sweeps):
-            for half in range(2):
-                side, other = (visible, hidden) if half else (hidden, visible)
-                _redraw(side, run, sweep, half, first, count, row, plan, worker)
-                multiply(plan, worker, side.state, first, count, side.weight, other.field, first)
-            if run.every and (sweep + 1) % run.every == 0:
-                _record(visible, hidden, run, first, count, sweep // run.every, row)
+        if visible.table.size:
+            _in_lanes(visible, hidden, run, first, count, scratch[worker])
+        else:
+            _in_rows(visible, hidden, run, first, count, scratch[worker], plan, worker)
 
 
 @team
