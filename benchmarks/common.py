@@ -5,6 +5,7 @@ import gzip
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ PICTURES = Path(__file__).parents[1] / "docs" / "images"
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("data", type=Path, help="the folder of data sets, laid out as docs/results/index.md says")
+    result.add_argument(
+        "data", type=Path, help="the folder of data sets, laid out as docs/results/index.md says"
+    )
     return result
 
 
@@ -38,9 +41,11 @@ def haplotypes(folder: Path) -> np.ndarray:
         return np.loadtxt(lines, np.uint8, usecols=range(2, 807))
 
 
-def published(folder: Path, name: str = "salakhutdinov_mnist_cd25_h500") -> RBM:
+def published(
+    folder: Path, name: str = "salakhutdinov_mnist_cd25_h500", dtype: torch.dtype = torch.float32
+) -> RBM:
     with np.load(folder / f"models/{name}.npz") as arrays:
-        return RBM.from_weights(*(arrays[key] for key in ("W", "visible_bias", "hidden_bias"))).float()
+        return RBM.from_weights(*(arrays[key] for key in ("W", "visible_bias", "hidden_bias"))).to(dtype)
 
 
 def seconds(call: Callable[[], object], repeats: int = 1) -> float:
@@ -53,6 +58,13 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> float:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    """The result of one call, and its wall time."""
+    results = []
+    time_taken = seconds(lambda: results.append(call()))
+    return results[0], time_taken
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

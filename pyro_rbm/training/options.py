@@ -109,7 +109,7 @@ class FitOptions:
         rate = min(0.08 / math.sqrt(machine.hidden.width), 0.02)
         return replace(
             self,
-            method=self.method or Redrawn(),
+            method=self.method or Redrawn(every=max(updates // 200, 25)),
             epochs=None,
             updates=updates,
             learning_rate=rate

@@ -1,4 +1,4 @@
-"""The peers of benchmarks/gpu.py. Each takes a case, and returns a call that does the case's work once."""
+"""The peers of the speed benchmark. Each takes a case, and returns a call that does the case's work once."""
 
 import logging
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Case:
 
 
 def _coins(logits: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    return (torch.rand_like(logits) < logits.sigmoid()).to(dtype)
+    return torch.rand_like(logits).lt_(logits.sigmoid_()).to(dtype)  # up to twice as fast as torch.bernoulli
 
 
 def _sweep(v: Tensor, w: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -216,3 +216,42 @@ def torch_epoch(case: Case) -> Call:
             c.add_((up - down).sum(0), alpha=rate)
 
     return epoch
+
+
+def _sklearn_model(case: Case):
+    from sklearn.neural_network import BernoulliRBM
+
+    w, b, c = (p.cpu().numpy() for p in case.parameters)
+    model = BernoulliRBM(len(c), batch_size=case.batch, n_iter=1, random_state=0)
+    model.components_, model.intercept_visible_, model.intercept_hidden_ = w.T.copy(), b, c
+    return model
+
+
+def sklearn_sweeps(case: Case) -> Call:
+    return _repeat(_sklearn_model(case).gibbs, case.steps, case.v.cpu().numpy())
+
+
+def sklearn_epoch(case: Case) -> Call | None:
+    """It makes one sweep an update, and no more."""
+    model, rows = _sklearn_model(case), case.v.cpu().numpy()
+    return (lambda: model.fit(rows)) if case.steps == 1 else None
+
+
+def _hidden_states(case: Case) -> Tensor:
+    units = torch.arange(case.rbm.hidden.size, device=case.v.device)
+    return (torch.arange(2 ** len(units), device=units.device)[:, None] >> units & 1).float()
+
+
+def torch_enumeration(case: Case) -> Call:
+    (w, b, c), states = case.parameters, _hidden_states(case)
+    softplus = torch.nn.functional.softplus
+    return lambda: torch.cat(
+        [h @ c + softplus(torch.addmm(b, h, w.T)).sum(1) for h in states.split(512)]
+    ).logsumexp(0)
+
+
+def rbms_enumeration(case: Case) -> Call:
+    from rbms.partition_function.exact import compute_partition_function_rbm
+
+    model, states = _rbms_model(case), _hidden_states(case)
+    return lambda: [compute_partition_function_rbm(model, part) for part in states.split(4096)]

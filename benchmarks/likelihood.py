@@ -1,0 +1,103 @@
+"""Reference values, annealing on the published model, and the likelihood of models that `fit` trains."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyro
+import torch
+
+from pyro_rbm import RBM, GaussianLayer, datasets, fit, log_likelihood, log_partition, plots, sample
+
+from .common import PICTURES, binarized_mnist, density, haplotypes, parser, published, table, timed
+
+Rows = Iterator[list[object]]
+TARGETS = {"mushrooms": -15.15, "dna": -96.74, "nips": -277.37, "ocr_letters": -43.05}
+CANDIDATES = {
+    "mushrooms": [{}, {"updates": 12_000, "weight_decay": 5e-4}],
+    "dna": [{}, {"weight_decay": 0.006}],
+    "nips": [{}, {"weight_decay": 0.03}],
+    "ocr_letters": [{"updates": 40_000, "batch_size": 200, "learning_rate": 0.04, "weight_decay": 5e-5}],
+}
+
+
+def trained(visible: object, hidden: int, data: object, seed: int = 0, **options: object) -> RBM:
+    pyro.set_rng_seed(seed)
+    rbm = RBM(visible, hidden)
+    fit(rbm, data, progress=False, **options)
+    return rbm
+
+
+def references(folder: Path) -> Rows:
+    test, small = binarized_mnist(folder)["test"], published(folder, "pylearn2_mnistvh", torch.float64)
+    yield ["784×15 model, log Z", "215.138406", log_partition(small)]
+    yield ["784×15 model, test log-likelihood", "-172.5736", log_likelihood(small, test)]
+    large = published(folder, dtype=torch.float64)
+    yield ["784×500 model, mean −F on the test rows", "364.9423", f"{-large.free_energy(test).mean():.6f}"]
+
+
+def annealing(folder: Path) -> Rows:
+    pyro.set_rng_seed(0)
+    z, time = timed(lambda: log_partition(published(folder), progress=False))
+    yield [
+        "default `log_partition`, published 784×500",
+        "451.28 ± 0.5, under 2 wide, under 180 s",
+        f"{z} in {time:.0f} s",
+    ]
+
+
+def small_mnist(folder: Path) -> Rows:
+    mnist = datasets.mnist(folder / "mnist")
+    train, test = mnist.train_images > 0.5, mnist.test_images > 0.5
+    for name, flip in (("thresholded MNIST", False), ("the same, inverted", True)):
+        yield [
+            f"default fit, 784×16, {name}",
+            "-137",
+            log_likelihood(trained(784, 16, train ^ flip), test ^ flip),
+        ]
+
+
+def densities(folder: Path) -> Rows:
+    for name, candidates in CANDIDATES.items():
+        splits = density(folder, name)
+        models = [trained(splits["train"].shape[1], 23, splits["train"], **options) for options in candidates]
+        scores = [log_likelihood(model, splits["valid"], progress=False).value for model in models]
+        best = int(np.argmax(scores))
+        test = log_likelihood(models[best], splits["test"], progress=False)
+        yield [
+            f"{name}, 23 hidden",
+            TARGETS[name],
+            f"{test} with {candidates[best] or 'the defaults'}; validation {np.round(scores, 2)}",
+        ]
+
+
+def seeds(folder: Path) -> Rows:
+    data = haplotypes(folder)
+    scores = np.array([log_likelihood(trained(805, 20, data, seed), data).value for seed in range(5)])
+    spread = np.ptp(scores) / abs(scores.mean())
+    yield ["five seeds, 805 SNPs, 20 hidden", "within 1%", f"{np.round(scores, 2)}: within {spread:.2%}"]
+
+
+def faces(folder: Path) -> Rows:
+    with np.load(folder / "faces/frey_faces.npz") as arrays:
+        images = torch.tensor(arrays["X"]).float()
+    # The frames are a video, so the held-out ones are whole stretches of it.
+    held_out = torch.arange(len(images)) // 50 % 5 == 4
+    train, test = images[~held_out], images[held_out]
+    diagonal = torch.distributions.Normal(train.mean(0), train.std(0)).log_prob(test).sum(1).mean()
+    rbm = trained(GaussianLayer(560), 24, train)
+    yield [
+        "Frey faces, raw, 24 hidden",
+        f"above a diagonal Gaussian's {diagonal:.1f}",
+        log_likelihood(rbm, test),
+    ]
+    plots.samples(sample(rbm, 24), shape=(28, 20)).savefig(PICTURES / "faces.png", dpi=70)
+
+
+PARTS = {part.__name__: part for part in (references, annealing, small_mnist, densities, seeds, faces)}
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", nargs="+", default=list(PARTS), choices=list(PARTS))
+    chosen = arguments.parse_args()
+    table(["Check", "Target", "Measured"], (row for name in chosen.only for row in PARTS[name](chosen.data)))
