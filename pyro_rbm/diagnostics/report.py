@@ -30,7 +30,7 @@ class SeriesReport(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The verdict of `diagnose`. Print it, or show it in a notebook.
+    """The verdict of `diagnose`. Print it, or show it in a notebook. It is true only if `converged`.
 
     Attributes:
         converged: Whether the kept draws passed every check. It is False if the run cannot tell.
@@ -57,6 +57,9 @@ class Report:
     stuck_units: dict[str, list[int]] = field(default_factory=dict)
     saturated_units: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.converged
 
     @property
     def headline(self) -> str:

@@ -43,7 +43,7 @@ def dashboard(mcmc: Any, report: Report | None = None, *, series: Functions | No
         report: The result of `diagnose`, if you have it already.
         series: Further series, as for `diagnose`.
     """
-    run, report = run_of(mcmc, series), report or diagnose(mcmc, series=series)
+    run, report = run_of(mcmc, series), diagnose(mcmc, series=series) if report is None else report
     if run.length - run.warmup < FEWEST_DRAWS:
         raise ValueError(
             f"The dashboard needs at least {FEWEST_DRAWS} draws of each chain. Raise num_samples."

@@ -52,6 +52,7 @@ def test_a_short_warm_up_is_named_and_its_advice_works():
 def test_a_run_that_cannot_tell_says_so(draws, chains):
     report = diagnose(finished(RBM(5, 3), draws, 0, chains))
     assert not report.converged
+    assert not report
     assert "to tell" in str(report)
 
 
