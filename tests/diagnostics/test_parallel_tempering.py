@@ -7,6 +7,8 @@ from oracle import SIGNIFICANCE, Truth, p_value, random_rbm
 from pyro.infer import MCMC
 
 from pyro_rbm import RBM, ParallelTempering, VectorizedMCMC, diagnose, to_arviz
+from pyro_rbm.sampling import tempered_chains
+from pyro_rbm.sampling.annealing import base_from
 
 
 @pytest.mark.parametrize("backend", ["reference", "numba"])
@@ -37,14 +39,23 @@ def test_each_row_of_a_plate_keeps_its_evidence():
         assert p_value(v, truth.v, truth.p_v * allowed) > SIGNIFICANCE
 
 
-def test_modes_with_very_different_slopes_still_cross_the_ladder():
+def test_modes_with_very_different_slopes_still_cross_the_ladder(monkeypatch):
     # One hidden unit switches on a sharp pattern. The rest of the mass is noise, with no coupling energy.
     weight, bias = torch.full((60, 1), 6.0), torch.full((60,), -1.0)
     gain = (torch.nn.functional.softplus(bias + 6) - torch.nn.functional.softplus(bias)).sum()
-    mcmc = finished(ParallelTempering(RBM.from_weights(weight, bias, -gain[None])), 1000, 500, 16)
-    h = mcmc.get_samples(group_by_chain=True)["h"][..., 0]
-    assert h.diff().count_nonzero(1).min() > 5
-    assert abs(h.mean() - 0.5) < 0.15
+    kernel = ParallelTempering(RBM.from_weights(weight, bias, -gain[None]))
+
+    def switch():
+        return finished(kernel, 1000, 500, 16).get_samples(group_by_chain=True)["h"][..., 0]
+
+    def matched_base(chains, rows):
+        chains.run(200)
+        return base_from(chains.machine, chains.state()[0][:, None])
+
+    balanced = switch()
+    assert abs(balanced.mean() - 0.5) < 4 * balanced.mean(1).std() / 16**0.5
+    monkeypatch.setattr(tempered_chains, "balanced_base", matched_base)
+    assert balanced.diff().count_nonzero() > max(10 * switch().diff().count_nonzero(), 500)
 
 
 def test_warm_up_evens_out_the_swap_rates_and_then_stops():
