@@ -142,8 +142,8 @@ def sample(
                 "given= takes an RBM. Condition a DBN with pyro.condition, and sample it with BlockGibbs."
             )
         with team.own_stream(next(model.parameters()).device):
-            v = model.sample(share, sweeps=sweeps, progress=progress, tempering=tempering, data=data)
-        return team.join(v)[:count]
+            v = model.draws(share, sweeps, progress, tempering, data)
+        return model.decode(team.join(v)[:count])
     machine = single_machine(model)
     _require_chains(count, machine)
     row = None if given is None else _given_row(model, given, machine)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..data.arrays import SOFT
 from ..data.rows import Rows
+from ..distributed import Team
 from ..layers.base import positive_count
 from ..memory import require_memory
 from ..models.rbm import RBM
@@ -21,6 +22,7 @@ from ..progress import progress_bar
 from ..sampling.burn_in import until_converged
 from .run import Run, same_starts, shared_starts, stretch_length
 from .sampler import Draws, Sampler, VectorizedKernel
+from .sharded import ShardedSampler
 from .site_series import Functions, evaluated, merged, site_series, stacked
 from .summary import print_summary, statistics
 
@@ -119,7 +121,10 @@ class VectorizedMCMC(MCMC):
             )
             self._require_memory(fixed, self.num_samples, starting=True)
             starts, superchains = self._starts()
-            self._sampler: Sampler = kernel.sampler(starts)
+            team = Team.current()
+            self._sampler: Sampler = (
+                kernel.sampler(starts) if team.size == 1 else ShardedSampler(kernel, starts, team)
+            )
             state = self._sampler.state()
             self._began = {
                 name: state[name].to(site.storage, copy=True) for name, site in kernel.sites.items()

@@ -60,6 +60,7 @@ class MixedLayer(Layer):
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._parts = tuple(part for layer in layers for part in layer.parts)
+        self._split: tuple[object, Sequence[Layer]] = None, ()  # `parts`, and the parameters that they are of
         self._sizes = [part.size for part in self._parts]
         self._widths = [part.width for part in self._parts]
         super().__init__(sum(self._sizes), sum(self._widths))
@@ -77,13 +78,15 @@ class MixedLayer(Layer):
 
     @property
     def parts(self) -> Sequence[Layer]:
-        return [
-            part.replace(
-                bias=bias,
-                **{name: self.parameters[f"{name}_{i}"] for name in part.parameters if name != "bias"},
-            )
-            for i, (part, bias) in enumerate(zip(self._parts, self.bias.split(self._widths, -1)))
-        ]
+        if self._split[0] is self.parameters:
+            return self._split[1]
+        parts = []
+        for i, (part, bias) in enumerate(zip(self._parts, self.bias.split_with_sizes(self._widths, -1))):
+            own = {name: self.parameters[f"{name}_{i}"] for name in part.parameters if name != "bias"}
+            parts.append(part.replace(bias=bias, **own))
+        if not self.bias.requires_grad:  # views that autograd tracks belong to one graph
+            self._split = self.parameters, parts
+        return parts
 
     def _of(self, parts: Sequence[Layer]) -> Self:
         others = {
@@ -95,10 +98,10 @@ class MixedLayer(Layer):
         return self.replace(bias=_join([part.bias for part in parts]), **others)
 
     def _units(self, x: Tensor) -> Iterator[tuple[Layer, Tensor]]:
-        return zip(self.parts, x.split(self._sizes, -1))
+        return zip(self.parts, x.split_with_sizes(self._sizes, -1))
 
     def _rows(self, field: Tensor) -> Iterator[tuple[Layer, Tensor]]:
-        return zip(self.parts, field.split(self._widths, -1))
+        return zip(self.parts, field.split_with_sizes(self._widths, -1))
 
     def conditional(self, field: Tensor) -> Distribution:
         return Concatenated([part.conditional(f) for part, f in self._rows(field)], field.dtype)

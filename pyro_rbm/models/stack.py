@@ -1,4 +1,4 @@
-"""A deep belief net on plain tensors, with no Pyro state: its passes up and down, and its likelihood bound."""
+"""A deep belief net on plain tensors, with no Pyro state: its passes up and down, and its bound."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ..memory import require_memory
 from ..partition.estimate import Estimate
 from ..progress import progress_bar
 from ..randomness import derive, seeded
-from ..sampling.completion import completed
+from ..sampling.completion import filled
 
 _ERRORS = 3.0  # standard errors on each side of the interval
 
@@ -69,7 +69,7 @@ class Upward(Rows):
 
 def lift(machines: Sequence[Machine], v: Tensor, draw: bool) -> Tensor:
     """The highest layer of `ascend`, for rows that may have missing units."""
-    return ascend(machines, completed(machines[0], v), draw)[-1] if machines else v
+    return ascend(machines, filled(machines[0], v), draw)[-1] if machines else v
 
 
 @dataclass(frozen=True)

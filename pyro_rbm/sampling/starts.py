@@ -97,11 +97,6 @@ def annealed(machine: Machine, base: Base, count: int, sweeps: int) -> Tensor:
     return chains.state()[0]
 
 
-def base_for(machine: Machine, count: int = 64, sweeps: int = 200) -> Base:
-    """A base model fitted to a machine with shared layers, through short runs from dispersed starts."""
-    return base_from(machine, settled(machine, dispersed(machine, count), sweeps))
-
-
 def settled(machine: Machine, v: Tensor, sweeps: int) -> Tensor:
     """Where chains that start at `v` are after `sweeps` sweeps."""
     chains = backends.start(machine, v)

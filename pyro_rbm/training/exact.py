@@ -111,7 +111,8 @@ def fit_exact(
         data: Complete rows.
         optimizer: `"gradient"`, `"newton"`, `"sr1"` or `"lbfgs"`.
         iterations: The most steps.
-        step_size: For gradient ascent. By default, half the critical step at the start.
+        step_size: For gradient ascent. By default, half the critical step at the start, and halved
+            again whenever it overshoots.
         weight_decay: The weight of the penalty ½‖W‖². Without one, the maximum is often at infinity.
         tolerance: The gradient norm at which to stop.
         progress: Whether a long run shows a progress bar.
@@ -173,10 +174,17 @@ def fit_exact(
     with progress_bar(iterations + 1, "Optimising", "steps", progress) as bar:
         accept(point)
         if optimizer == "gradient":
-            step_size = step_size or objective.critical_step(point) / 2
+            step = step_size or objective.critical_step(point) / 2
             for _ in range(iterations):
-                if history["gradient_norm"][-1] > tolerance:
-                    accept(point - step_size * evaluate(point)[1])
+                loss, gradient = evaluate(point)
+                if history["gradient_norm"][-1] <= tolerance:
+                    break
+                # The curvature grows on the way, so the default step is halved when it gains too little.
+                while not step_size and evaluate(point - step * gradient)[0] > loss - step * (
+                    gradient @ gradient
+                ) / 10 + 1e-13 * abs(loss):
+                    step /= 2
+                accept(point - step * gradient)
         else:
             hessian = {"newton": objective.hessian, "sr1": optimize.SR1()}.get(optimizer)
             options = {"maxiter": iterations, "gtol": tolerance}

@@ -4,15 +4,14 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import Clamp
 from ..distributed import Team
 from ..machine import Machine, gaussian_rows
+from ..sampling.completion import completed
 from .batches import Batch
 from .centring import Centred, Moments
 from .options import FitOptions
 
 _OFFSET_RATE = 0.01
-_COMPLETION_SWEEPS = 10
 _PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed
 
 
@@ -116,14 +115,7 @@ class Trainer:
         return gradients
 
     def _completed(self, machine: Machine, data: Tensor, observed: Tensor | None) -> Tensor:
-        """The rows with their missing units drawn given the rest."""
-        known = ~data.isnan()
-        anchor = self.parameters.anchor("visible", self.parameters.tensors)
-        start = torch.where(known, data, anchor.draw(data.new_zeros(len(data), anchor.width)))
-        clamp = Clamp(known, None if observed is None else ~observed.isnan())
-        chains = backends.start(machine, start, None if observed is None else observed.nan_to_num(), clamp)
-        chains.run(_COMPLETION_SWEEPS)
-        return chains.state()[0]
+        return completed(machine, data, observed, self.parameters.anchor("visible", self.parameters.tensors))
 
     def _constrain(self, machine: Machine) -> None:
         tensors = self.parameters.tensors

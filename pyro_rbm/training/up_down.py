@@ -21,7 +21,7 @@ from ..partition.exact import QUICK_TERMS, terms
 from ..partition.normalizer import estimate_log_partition
 from ..progress import progress_bar
 from ..randomness import derive, new_seed
-from ..sampling.completion import completed
+from ..sampling.completion import filled
 from .batches import Batches, batches_for
 from .centring import Centred, Moments
 from .history import History
@@ -30,7 +30,10 @@ from .negative import Method, State
 from .options import FitOptions
 from .trainer import Trainer
 
-_OPTIONS = "method epochs updates batch_size learning_rate schedule weight_decay sample_weight validation callbacks progress"
+_OPTIONS = (
+    "method epochs updates batch_size learning_rate schedule weight_decay sample_weight validation "
+    "callbacks progress"
+)
 _REPORTS = 10
 _GENTLER = 0.1  # the default rate, against that of training from the start
 _SURVEYED_BATCHES = 20
@@ -49,6 +52,9 @@ class _Dreaming(Method):
     def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
         state["dream"], hidden_field = self.inner.sample(machine, data, state)
         return state["dream"], hidden_field
+
+    def renew(self, *arguments: Any, **named: Any) -> None:
+        self.inner.renew(*arguments, **named)
 
 
 class _Directed:
@@ -81,7 +87,7 @@ class _WakeSleep:
     def __init__(self, stack: Stack, batches: Batches, options: FitOptions, team: Team) -> None:
         assert options.method is not None
         survey = torch.cat([v for v, _ in islice(batches.epoch(0), _SURVEYED_BATCHES)])
-        states = ascend(stack.recognition, completed(stack.recognition[0], survey), draw=True)
+        states = ascend(stack.recognition, filled(stack.recognition[0], survey), draw=True)
         moments = [batches.moments]
         for h in states[1:]:  # the ranks must use one set of coordinates
             mean = team.leaders(h.mean(0).cpu()).to(h)
@@ -95,14 +101,16 @@ class _WakeSleep:
         self.tensors = [tensor for layer in self.layers for tensor in layer.tensors.values()]
         self.optimizer = torch.optim.Adam(self.tensors, fused=survey.device.type in ("cpu", "cuda"))
 
-    def step(self, v: Tensor, spent: float) -> Tensor:
+    def step(self, v: Tensor, update: int) -> Tensor:
         """One update. Returns the mean log-probabilities that the wake and sleep phases raise."""
         with torch.enable_grad():
             generative = [layer.generative() for layer in self.layers]
             recognition = [layer.recognition() for layer in self.layers]
         upward, downward = ([machine.detach() for machine in way] for way in (recognition, generative))
-        awake = ascend(upward, completed(upward[0], v), draw=True)
+        awake = ascend(upward, filled(upward[0], v), draw=True)
+        spent = update / (self.options.updates or 1)
         self.top.set_rate(spent)
+        self.top.renew(update, awake[-1])
         self.top.step((awake[-1], None))
         asleep = descend(downward, self.top.chains["dream"], draw=True)
 
@@ -134,7 +142,7 @@ class _WakeSleep:
 
 @torch.no_grad()
 def up_down(dbn: DBN, data: Any, **options: Any) -> History:
-    r"""Fine-tune all layers of a trained DBN together, by contrastive wake-sleep (Hinton, Osindero and Teh 2006).
+    r"""Fine-tune all of a trained DBN at once, by contrastive wake-sleep (Hinton, Osindero and Teh 2006).
 
     The recognition weights are untied. Each update then has three parts:
 
@@ -157,7 +165,8 @@ def up_down(dbn: DBN, data: Any, **options: Any) -> History:
             one included.
 
     Returns:
-        The columns `epoch`, `update`, `wake` and `sleep`, and with validation `validation` and `validation_error`.
+        The columns `epoch`, `update`, `wake` and `sleep`, and with validation, the bound `validation` and
+        its half-width `validation_error`.
     """
     if not isinstance(dbn, DBN) or len(dbn.rbms) < 2:
         raise TypeError("up_down needs a DBN with two hidden layers or more. Train a single RBM with fit.")
@@ -208,7 +217,7 @@ def _stretches(run: _WakeSleep, batches: Batches, seed: int) -> Iterator[dict[st
         for done in range(0, total, stretch):
             scores = []
             for update, (v, _) in zip(range(done, min(done + stretch, total)), stream):
-                scores.append(run.step(v, update / total))
+                scores.append(run.step(v, update))
                 bar.update()
             (wake, sleep), done = torch.stack(scores).mean(0).tolist(), done + len(scores)
             if not all(x.sum().isfinite() for x in (*run.tensors, *run.top.parameters.tensors.values())):

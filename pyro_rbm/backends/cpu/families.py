@@ -78,7 +78,7 @@ def has(present: int, kind: int) -> bool:
 
 
 @inline
-def _decay(x: Any) -> Any:
+def decay_of(x: Any) -> Any:
     """exp(-|x|), held above the subnormal numbers."""
     return exp2(maximum(absolute(x) * -_LOG2_E, -100.0))
 
@@ -90,7 +90,7 @@ def draw_bit(x: Any, uniform: Any) -> Any:
     The uniform is tested against the less likely outcome's probability, e / (1 + e). Uniforms are finest
     near zero, so rare events keep their odds down to 2^-32 and saturated units never flip by rounding.
     """
-    decay = _decay(x)
+    decay = decay_of(x)
     return (fma(uniform, decay, uniform) < decay) ^ (x > 0.0)
 
 
@@ -108,7 +108,7 @@ def _exponentiate(row: Any, at: int, count: int, out: int) -> tuple[float, float
         top = maximum(select(lane_numbers(top) < count - j, load(row, at + j), top), top)
     peak, sums = largest(top), full_like(top, 0)
     for j in range(0, count, LANES):
-        weights = select(lane_numbers(top) < count - j, _decay(load(row, at + j) - peak), 0.0)
+        weights = select(lane_numbers(top) < count - j, decay_of(load(row, at + j) - peak), 0.0)
         store(row, out + j, weights)
         sums = sums + weights
     return peak, total(sums)
@@ -145,12 +145,12 @@ def log_normalizer(family: Any, natural: Any, natural_at: int, field: Any, at: i
             x = bias + f
             if has(present, BERNOULLI):
                 sums = select(kind == BERNOULLI, sums + maximum(x, 0.0), sums)
-                factors = select(kind == BERNOULLI, fma(factors, _decay(x), factors), factors)
+                factors = select(kind == BERNOULLI, fma(factors, decay_of(x), factors), factors)
             if present == 1 << BERNOULLI:
                 continue
             if has(present, SPIN):
                 sums = select(kind == SPIN, sums + absolute(x), sums)
-                factors = select(kind == SPIN, fma(factors, _decay(x + x), factors), factors)
+                factors = select(kind == SPIN, fma(factors, decay_of(x + x), factors), factors)
             sums = select(kind == GAUSSIAN, fma(f, fma(f, 0.5, bias), sums), sums)
             store(row, j, x)
         sums = sums + log(factors)

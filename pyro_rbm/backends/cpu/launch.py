@@ -35,7 +35,7 @@ def inline(function: Callable[..., Any]) -> Any:
     )(function)
 
 
-def _cached(function: Callable[..., Any], **options: Any) -> Any:
+def cached(function: Callable[..., Any], **options: Any) -> Any:
     try:
         return numba.njit(cache=True, nogil=True, **options)(function)
     except RuntimeError:  # neither the installation nor the user's cache folder can be written
@@ -44,12 +44,12 @@ def _cached(function: Callable[..., Any], **options: Any) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A function `(worker, workers, *arguments)` that does one worker's share of a job."""
-    return _cached(function, _nrt=False, error_model="numpy")
+    return cached(function, _nrt=False, error_model="numpy")
 
 
 def team(function: Callable[..., Any]) -> Any:
     """A function `(workers, *arguments)` that calls a kernel in a `prange`."""
-    return _cached(function, parallel=True)
+    return cached(function, parallel=True)
 
 
 def workers_for(tasks: int, work: float) -> int:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...machine import Machine
 from ...randomness import new_seed
-from .families import _decay, draw_bit
-from .launch import _cached, inner
+from .families import decay_of, draw_bit
+from .launch import cached, inner
 from .philox import GROUP, fill_uniform
 from .simd import LANES, full_like, load, maximum, select, store
 
@@ -55,12 +55,12 @@ def _draw(fields: Any, count: int, out: Any, uniforms: Any, seed: int, step: int
 def _sigmoid(fields: Any, count: int) -> None:
     for at in range(0, count, LANES):
         field = load(fields, at)
-        decay = _decay(field)
+        decay = decay_of(field)
         # A saturated unit is held at 2^-40, since its products would be subnormal numbers, which are slow.
         store(fields, at, select(field > 0.0, full_like(field, 1), maximum(decay, 2.0**-40)) / (decay + 1))
 
 
-@_cached
+@cached
 def _updates(data: Any, edges: Any, weight: Any, h: Any, rate: float, seed: int) -> None:
     (width, depth), chains = weight.shape, len(h)
     most = chains + np.diff(edges).max()
