@@ -26,20 +26,20 @@ def by_rbm(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def by_sklearn(imputer, frame: pd.DataFrame) -> pd.DataFrame:
-    """On standardised numbers and one-hot labels, taking the likeliest label."""
+    """On standardised numbers and one-hot labels, taking the likeliest label.
+
+    Each column's first label is left out: a regression would predict it from its siblings, which go missing with it.
+    """
     numbers, filled = frame.select_dtypes("number"), frame.copy()
-    blocks = {"": (numbers - numbers.mean()) / numbers.std()}
-    for name in frame.columns.drop(numbers.columns):
-        blocks[name] = pd.get_dummies(frame[name], dtype=float).mask(frame[name].isna(), axis=0)
+    blocks = {name: ((x - x.mean()) / x.std()).to_frame() for name, x in numbers.items()}
+    dummies = {name: pd.get_dummies(frame[name], dtype=float) for name in frame.columns.drop(numbers.columns)}
+    blocks |= {name: x.iloc[:, 1:].mask(frame[name].isna(), axis=0) for name, x in dummies.items()}
     matrix = pd.concat(blocks, axis=1)
     matrix[:] = imputer.fit_transform(matrix.to_numpy())
-    for name in frame.columns:
-        real = name in numbers
-        filled[name] = (
-            matrix["", name] * numbers[name].std() + numbers[name].mean()
-            if real
-            else matrix[name].idxmax(axis=1)
-        )
+    for name, x in numbers.items():
+        filled[name] = matrix[name, name] * x.std() + x.mean()
+    for name, x in dummies.items():
+        filled[name] = x.columns[np.column_stack([1 - matrix[name].sum(axis=1), matrix[name]]).argmax(1)]
     return filled
 
 
@@ -108,10 +108,11 @@ def topics(folder: Path) -> None:
     rbm = RBM(100, 12)
     fit(rbm, posts, sparsity=0.1, progress=False)
     # A hidden unit and its complement are the same feature, so each is read in its rarer state.
-    activity = rbm.hidden_given(posts).mean.mean(0)
-    leading = (rbm.weight * torch.where(activity < 0.5, 1, -1)).topk(6, dim=0).indices.T
+    activity = rbm.hidden_given(posts).mean.detach().numpy()
+    activity = np.where(activity.mean(0) < 0.5, activity, 1 - activity)
+    leading = np.argsort(-np.corrcoef(activity.T, posts.T.toarray())[:12, 12:])[:, :6]
     table(
-        ["Hidden unit", "Words with the largest weights"],
+        ["Hidden unit", "The words most correlated with it"],
         ([i, ", ".join(words[top])] for i, top in enumerate(leading)),
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyro
 import torch
 
-from pyro_rbm import RBM, GaussianLayer, datasets, fit, log_likelihood, log_partition, plots, sample
+from pyro_rbm import AIS, PCD, RBM, GaussianLayer, datasets, fit, log_likelihood, log_partition, plots, sample
 
 from .common import PICTURES, binarized_mnist, density, haplotypes, parser, published, table, timed
 
@@ -78,6 +78,43 @@ def seeds(folder: Path) -> Rows:
     yield ["five seeds, 805 SNPs, 20 hidden", "within 1%", f"{np.round(scores, 2)}: within {spread:.2%}"]
 
 
+def clustered(folder: Path) -> Rows:
+    data = haplotypes(folder)
+    for method in (PCD(10), PCD(10, restart=0.002)):
+        yield [
+            f"805 SNPs, 20 hidden, `{method}`",
+            "",
+            log_likelihood(trained(805, 20, data, method=method), data),
+        ]
+    rbm = trained(805, 100, data)
+    yield [
+        "805 SNPs, 100 hidden, the default, which anneals",
+        "",
+        log_likelihood(rbm, data, AIS(max_sweeps=16_000), progress=False),
+    ]
+
+
+def coverage(folder: Path) -> Rows:
+    """Random models of 30×10, and as many with two far-apart modes. Every other one is given data."""
+    pyro.set_rng_seed(0)
+    for name, planted in (("random", 0), ("two-mode", 1)):
+        covered, widths = 0, []
+        for index in range(60):
+            a, b = torch.randn(30).sign(), torch.randn(10).sign()
+            weight = (0.5 + index / 30) * (
+                planted * torch.outer(a, b) + (1 - 0.9 * planted) * torch.randn(30, 10)
+            )
+            rbm = RBM.from_weights(weight, -weight.sum(1) / 2 + 0.2 * torch.randn(()) * a, -weight.sum(0) / 2)
+            z = log_partition(rbm, "ais", data=sample(rbm, 300) if index % 2 else None, progress=False)
+            covered += z.lower <= log_partition(rbm).value <= z.upper
+            widths.append(z.width)
+        yield [
+            f"AIS intervals, {name} models",
+            "",
+            f"{covered} of 60 cover the truth; the widest is {max(widths):.2f}",
+        ]
+
+
 def faces(folder: Path) -> Rows:
     with np.load(folder / "faces/frey_faces.npz") as arrays:
         images = torch.tensor(arrays["X"]).float()
@@ -94,7 +131,10 @@ def faces(folder: Path) -> Rows:
     plots.samples(sample(rbm, 24), shape=(28, 20)).savefig(PICTURES / "faces.png", dpi=70)
 
 
-PARTS = {part.__name__: part for part in (references, annealing, small_mnist, densities, seeds, faces)}
+PARTS = {
+    part.__name__: part
+    for part in (references, annealing, small_mnist, densities, seeds, clustered, coverage, faces)
+}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from pyro.infer.inspect import TrackProvenance
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 
 from .data.arrays import SOFT, STRICT, Allow, as_values
 from .distributed import local
@@ -40,7 +40,7 @@ def _is_inspected() -> bool:
     return _structure_only.get() or any(isinstance(handler, TrackProvenance) for handler in _PYRO_STACK)
 
 
-def _tagged(conditional: Any, given: tuple["RBMDistribution", Tensor]) -> Distribution:
+def _tagged(conditional: Any, given: tuple["RBMDistribution", Tensor]) -> TorchDistribution:
     """Leave the mark by which a kernel knows an RBM's own hidden layer, so that it survives a plate."""
     expand = conditional.expand
     conditional._rbm_given = given
@@ -75,7 +75,7 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-class RBMDistribution(dist.TorchDistribution):
+class RBMDistribution(TorchDistribution):
     r"""The distribution of an RBM's visible layer, with the hidden layer summed out.
 
     $$p(v, h) \propto \mathrm{visible}(v)\, \mathrm{hidden}(h) \exp\big(t(v)^\top W t(h)\big)$$
@@ -153,12 +153,12 @@ class RBMDistribution(dist.TorchDistribution):
         r"""$F(v) = -T \log \sum_h \exp(-E(v, h) / T)$, with shape `(...)`."""
         return self.temperature * self.machine.free_energy(self._values(v, self.visible, "v"))
 
-    def hidden_given(self, v: Tensor) -> Distribution:
+    def hidden_given(self, v: Tensor) -> TorchDistribution:
         r"""$p(h \mid v)$, whose event is the whole hidden layer."""
         conditional = self.machine.hidden_given(self._values(v, self.visible, "v"))
         return _tagged(conditional, (self, v)) if self._inspected else conditional
 
-    def visible_given(self, h: Tensor) -> Distribution:
+    def visible_given(self, h: Tensor) -> TorchDistribution:
         r"""$p(v \mid h)$, whose event is the whole visible layer."""
         return self.machine.visible_given(self._values(h, self.hidden, "h"))
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution
 
 from .layers import GaussianLayer, Layer
 
@@ -39,10 +39,10 @@ class Machine:
     def visible_field(self, h: Tensor) -> Tensor:
         return _product(self.hidden.statistic(h), self.weight.mT)
 
-    def hidden_given(self, v: Tensor) -> Distribution:
+    def hidden_given(self, v: Tensor) -> TorchDistribution:
         return self.hidden.conditional(self.hidden_field(v))
 
-    def visible_given(self, h: Tensor) -> Distribution:
+    def visible_given(self, h: Tensor) -> TorchDistribution:
         return self.visible.conditional(self.visible_field(h))
 
     def energy(self, v: Tensor, h: Tensor) -> Tensor:

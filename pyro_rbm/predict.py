@@ -64,10 +64,10 @@ def impute(
     size = 2 * len(rows) * visible.size * like.element_size()
     require_memory(size, like.device, f"{len(rows):,} filled rows", "Impute fewer at a time.")
     filled = torch.cat(list(rows.chunks()))
-    for family in () if draw else map(type, visible.parts):
+    for family in () if draw else [type(part) for part in visible.parts]:
         if family.statistic is not Layer.statistic and family.value is Layer.value:
             raise ValueError(
-                f"{family.__name__} has its own statistic, so means need its inverse: define value(), or pass draw=True."
+                f"{family.__name__} has its own statistic, so means need its inverse. Define value(), or draw."
             )
 
     incomplete, states = filled.isnan().any(1).nonzero()[:, 0], state_count(machine.hidden)

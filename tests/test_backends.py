@@ -175,7 +175,10 @@ def test_workers_survive_a_parent_that_has_used_its_threads(method):
 
 
 def test_an_install_with_nowhere_to_cache_still_runs():
-    code = "import torch, pyro_rbm.backends.cpu.products as p; print(p.product(torch.ones(1, 2), torch.ones(2, 16)).sum())"
+    code = (
+        "import torch, pyro_rbm.backends.cpu.products as p;"
+        " print(p.product(torch.ones(1, 2), torch.ones(2, 16)).sum())"
+    )
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     result = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | nowhere, capture_output=True, text=True

@@ -21,7 +21,6 @@ from pyro_rbm import (
     log_likelihood,
     sample,
 )
-
 from pyro_rbm.data.arrays import ANYTHING
 
 BITS = np.random.default_rng(0).integers(0, 2, (40, 6))

@@ -51,8 +51,8 @@ def test_a_tables_columns_come_back(path):
 def test_a_file_of_format_one_opens():
     rbm = load(FIXTURE)
     assert (
-        repr(rbm)
-        == "RBM(MixedLayer([GaussianLayer(1), BernoulliLayer(1), CategoricalLayer(1, 3)]), SpinLayer(2), temperature=2.0)"
+        repr(rbm) == "RBM(MixedLayer([GaussianLayer(1), BernoulliLayer(1), CategoricalLayer(1, 3)]), "
+        "SpinLayer(2), temperature=2.0)"
     )
     assert rbm.weight.flatten().tolist() == [n / 8 for n in range(10)]
     assert (rbm.name, rbm.schema.names, rbm.schema.columns[2].labels) == (

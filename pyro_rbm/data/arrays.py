@@ -47,7 +47,7 @@ def as_tensor(data: Any, like: Tensor, name: str = "data") -> Tensor:
         elif is_sparse(data):
             data = data.astype(dtype).toarray()
         elif np.ma.isMaskedArray(data):
-            data = data.astype(dtype).filled(np.nan)
+            data = np.ma.filled(data.astype(dtype), np.nan)
         array = np.require(data, dtype, ["C", "W", "E"])
     except (TypeError, ValueError) as error:
         raise TypeError(

@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any, Self
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution
 
 
 def positive_count(value: Any, name: str, minimum: int = 1) -> int:
@@ -70,7 +70,7 @@ class Layer(ABC):
     # The family
 
     @abstractmethod
-    def conditional(self, field: Tensor) -> Distribution:
+    def conditional(self, field: Tensor) -> TorchDistribution:
         """$p(x \\mid f)$, as a Pyro distribution whose event is the whole layer."""
 
     @abstractmethod

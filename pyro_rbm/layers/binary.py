@@ -4,8 +4,9 @@ from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 from torch.nn.functional import softplus
 
 from .base import Layer
@@ -30,7 +31,7 @@ class BernoulliLayer(Layer):
         super().__init__(size)
         self.levels = (2,) * self.size
 
-    def conditional(self, field: Tensor) -> Distribution:
+    def conditional(self, field: Tensor) -> TorchDistribution:
         return dist.Bernoulli(logits=self.bias + field).to_event(1)
 
     def log_normalizer(self, field: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class _Signs(constraints.Constraint):
         return value.abs() == 1
 
 
-class Spin(dist.TorchDistribution):
+class Spin(TorchDistribution):
     """A sign with p(s) proportional to exp(field * s)."""
 
     arg_constraints = {"field": constraints.real}
@@ -102,7 +103,7 @@ class SpinLayer(Layer):
         super().__init__(size)
         self.levels = (2,) * self.size
 
-    def conditional(self, field: Tensor) -> Distribution:
+    def conditional(self, field: Tensor) -> TorchDistribution:
         return Spin(self.bias + field).to_event(1)
 
     def log_normalizer(self, field: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution
 
 from .base import Layer, positive_count
 
@@ -81,7 +81,7 @@ class CategoricalLayer(Layer):
     def value(self, statistic: Tensor) -> Tensor:
         return self._by_unit(statistic.to(self.bias.dtype)).argmax(-1).to(self.bias.dtype)
 
-    def conditional(self, field: Tensor) -> Distribution:
+    def conditional(self, field: Tensor) -> TorchDistribution:
         logits = self._by_unit(self.bias + field)
         return dist.Categorical(logits=logits.clamp(min=torch.finfo(logits.dtype).min / 2)).to_event(1)
 

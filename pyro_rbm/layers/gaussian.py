@@ -6,8 +6,8 @@ from typing import Self
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution
 
 from .base import Layer
 
@@ -58,7 +58,7 @@ class GaussianLayer(Layer):
     def energy(self, x: Tensor) -> Tensor:
         return ((x - self.bias) / self.scale).square().sum(-1) / 2
 
-    def conditional(self, field: Tensor) -> Distribution:
+    def conditional(self, field: Tensor) -> TorchDistribution:
         return dist.Normal(self.bias + self.scale * field, self.scale).to_event(1)
 
     def log_normalizer(self, field: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 
 from .base import Layer
 
@@ -20,13 +20,13 @@ def _join(pieces: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(pieces), -1)
 
 
-class Concatenated(dist.TorchDistribution):
+class Concatenated(TorchDistribution):
     """Independent vectors, joined end to end."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
     support = constraints.real_vector
 
-    def __init__(self, parts: Sequence[Distribution], dtype: torch.dtype) -> None:
+    def __init__(self, parts: Sequence[TorchDistribution], dtype: torch.dtype) -> None:
         shape = torch.broadcast_shapes(*(part.batch_shape for part in parts))
         self.parts, self.dtype = [part.expand(shape) for part in parts], dtype
         self.sizes = [part.event_shape[0] for part in parts]
@@ -103,7 +103,7 @@ class MixedLayer(Layer):
     def _rows(self, field: Tensor) -> Iterator[tuple[Layer, Tensor]]:
         return zip(self.parts, field.split_with_sizes(self._widths, -1))
 
-    def conditional(self, field: Tensor) -> Distribution:
+    def conditional(self, field: Tensor) -> TorchDistribution:
         return Concatenated([part.conditional(f) for part, f in self._rows(field)], field.dtype)
 
     def log_normalizer(self, field: Tensor) -> Tensor:

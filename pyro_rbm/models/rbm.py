@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import pyro
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution
 
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
 from ..data.rows import Rows
@@ -190,11 +190,11 @@ class RBM(Module):
         r"""$F(v) = -T \log \sum_h \exp(-E(v, h) / T)$, with shape `(...)`."""
         return self.distribution().free_energy(self._unframed(v))
 
-    def hidden_given(self, v: Any) -> Distribution:
+    def hidden_given(self, v: Any) -> TorchDistribution:
         r"""$p(h \mid v)$. Its `.mean` gives the features of the rows `v`."""
         return self.distribution().hidden_given(self._unframed(v))
 
-    def visible_given(self, h: Any) -> Distribution:
+    def visible_given(self, h: Any) -> TorchDistribution:
         r"""$p(v \mid h)$."""
         return self.distribution().visible_given(h)
 
@@ -223,12 +223,12 @@ class RBM(Module):
 
 def machine_of(model: RBM | RBMDistribution) -> Machine:
     """The checked, detached machine of an RBM in either form."""
-    if isinstance(model, RBM):
-        return model.machine()
-    if not isinstance(model, RBMDistribution):
+    if isinstance(model, RBMDistribution):
+        model.machine.check_values()
+        return model.machine.detach()
+    if not isinstance(model, RBM):
         raise TypeError(f"Expected an RBM or an RBMDistribution, not {type(model).__name__}.")
-    model.machine.check_values()
-    return model.machine.detach()
+    return RBM.machine(model)
 
 
 def single_machine(model: RBM | RBMDistribution) -> Machine:

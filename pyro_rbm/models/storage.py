@@ -95,7 +95,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()} if text else {}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"{path} is truncated, or is not a safetensors file ({error}). Copy it again, or write it with pyro_rbm.save."
+            f"{path} is truncated, or is not a safetensors file ({error}). Copy it again, or write it with save()."
         ) from None
     if text is None:
         raise ValueError(
@@ -134,7 +134,7 @@ def _to_json(value: Any) -> Any:
     )
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: Any) -> Iterator[type[Layer]]:
     for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -37,8 +37,8 @@ class AIS:
     Attributes:
         chains: The runs in each direction.
         width: The width of the interval, in nats, that is tight enough.
-        max_sweeps: The budget: the temperatures of the longest run, and half those of all runs. By default 256,000, and fewer in
-            proportion for a model with more than 400,000 weights, but at least 4,000.
+        max_sweeps: The budget: the temperatures of the longest run, and half those of all runs. By default
+            256,000, and fewer in proportion for a model with more than 400,000 weights, but at least 4,000.
         sweeps: If given, make one run of just this many evenly spaced temperatures in each direction.
     """
 

@@ -1,4 +1,7 @@
-"""Pictures of chains, models and training runs. Each function returns its Matplotlib figure."""
+"""Pictures of chains, models and training runs. Each function returns its Matplotlib figure.
+
+In a notebook, assign the figure or end the line with a semicolon, or it is shown twice.
+"""
 
 from .chains import dashboard
 from .images import film_strip, filters, samples

@@ -96,7 +96,9 @@ def _ranks(panel: Any, values: Tensor, name: str, thinning: int) -> None:
         values = values[0, : values.shape[1] // 2 * 2].reshape(2, -1)
     step = max(min(thinning, values.shape[1] // _RANKED_DRAWS), 1)
     some = values[:: max(len(values) // _RANKED_CHAINS, 1), ::step][:_RANKED_CHAINS]
-    plot_ranks(some.nan_to_num(), panel)
+    shuffle = torch.randperm(some.numel(), generator=torch.Generator().manual_seed(0))  # breaks ties fairly
+    order = shuffle[some.flatten().cpu()[shuffle].argsort(stable=True)]
+    plot_ranks(order.argsort().view(some.shape).float(), panel)
     panel.set_title(f"ranks of {literal(name)} in {len(some)} {parts}", fontsize="large")
     for label in (panel.xaxis.label, panel.yaxis.label):
         label.set_fontsize("medium")

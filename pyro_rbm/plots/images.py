@@ -17,6 +17,7 @@ from .canvas import on_cpu, subplots
 
 Shape = tuple[int, int]
 _MOST_TILES = 4096
+_GAP = "#9db7d5"  # between tiles: neither black nor white, so that a blank tile can be seen
 
 
 def _tile_shape(units: int, shape: Shape | None) -> Shape:
@@ -46,7 +47,14 @@ def _mosaic(rows: Tensor, shape: Shape | None, columns: int | None, **style: Any
     inches = min(0.8 * max(columns, lines), 10) / max(image.shape)
     figure, axes = subplots(1, 1, (inches * image.shape[1] + 0.6, inches * image.shape[0] + 0.6))
     axes[0, 0].imshow(image, interpolation="nearest", **style)
-    axes[0, 0].set(xticks=[], yticks=[])
+    height_in_all, width_in_all = image.shape
+    axes[0, 0].set(
+        xticks=[],
+        yticks=[],
+        facecolor=_GAP,
+        xlim=(-1.5, width_in_all + 0.5),
+        ylim=(height_in_all + 0.5, -1.5),
+    )
     axes[0, 0].spines[:].set_visible(False)
     return figure, axes[0, 0], (height + 1, width + 1)
 

@@ -38,7 +38,7 @@ class Region:
         return total
 
     def split(self, machine: Machine, odd_one: Tensor | None = None) -> list["Region"]:
-        """Two regions, by 2-means from the mean and `odd_one`, or the farthest member. Itself, if they do not divide."""
+        """Two regions, by 2-means from the mean and `odd_one` or the farthest member; or itself, if that fails."""
         points = machine.visible.statistic(self.members)
         mean = points.mean(0)
         far = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import Base
 from ..machine import Machine
-from .annealing import anneal, base_from, draw_base, no_base
+from .annealing import anneal, draw_base, no_base
 from .series import singular_vectors
 
 _ANNEALING_SWEEPS = 100

@@ -20,7 +20,9 @@ class Moments:
 
 
 class Centred:
-    r"""Parameters of the energy $e(v) + e(h) - \tilde b^\top t(v) - \tilde c^\top t(h) - (t(v) - \mu)^\top W (t(h) - \lambda)$.
+    r"""The parameters of the centred energy.
+
+    $$e(v) + e(h) - \tilde b^\top t(v) - \tilde c^\top t(h) - (t(v) - \mu)^\top W (t(h) - \lambda)$$
 
     With $\mu$ and $\lambda$ at the units' means, a step in $W$ does not move the means, and training is the
     same if every bit is inverted (Melchior, Fischer and Wiskott 2016). The visible layer $e(v)$ is anchored at

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -180,9 +180,10 @@ class Tempered(PCD):
         return {"v": v.repeat_interleave(self.rungs, 0), **_tensors(ladder), **_naturals(machine, base)}
 
     def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        ladder = Ladder(
-            **{name: state[name] if state[name].ndim else int(state[name]) for name in Ladder.__annotations__}
-        )  # type: ignore[arg-type]
+        saved: Any = {
+            name: x if x.ndim else int(x) for name, x in state.items() if name in Ladder.__annotations__
+        }
+        ladder = Ladder(**saved)
         for name, natural in _naturals(machine, base_from(machine, data)).items():
             state[name].lerp_(natural, 0.05)
         base = Base(

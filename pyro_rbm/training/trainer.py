@@ -52,9 +52,9 @@ class Trainer:
         self.rate = self.optimizer.defaults["lr"] if options.learning_rate is None else options.learning_rate
 
     def step(self, batch: Batch) -> None:
-        r"""Follow the likelihood's gradient, which is a data average minus a model average:
+        """Follow the likelihood's gradient, which is a data average minus a model average:
 
-        $$\partial \log p / \partial W = \langle t(v)\, t(h)^\top \rangle_\text{data} - \langle t(v)\, t(h)^\top \rangle_\text{model}$$
+        d log p / dW = <t(v) t(h)'>_data - <t(v) t(h)'>_model
         """
         machine, (data, observed) = self.parameters.machine(), batch
         if self.missing:
@@ -101,7 +101,8 @@ class Trainer:
         self, machine: Machine, v: Tensor, h: Tensor, field: Tensor, observed: Tensor | None, signs: Tensor
     ) -> dict[str, Tensor]:
         """For scales and the like."""
-        parameters, gradients = self.parameters, {}
+        parameters = self.parameters
+        gradients: dict[str, Tensor] = {}
         if parameters.learned["visible"]:
             downward = torch.addmm(
                 parameters.tensors["visible"], h - parameters.hidden_offset, machine.weight.T

@@ -70,8 +70,10 @@ class _Layer:
     def recording(self, draws: int, keep: bool, probes: Tensor | None) -> Side:
         side = self.side
         if keep:
-            name, like = ("kept_bytes", _NO_BYTES) if self.layer.levels else ("kept_reals", side.state)
-            side = side._replace(**{name: np.empty((len(side.state), draws, self.layer.width), like.dtype)})
+            kept = np.empty(
+                (len(side.state), draws, self.layer.width), np.int8 if self.layer.levels else side.state.dtype
+            )
+            side = side._replace(kept_bytes=kept) if self.layer.levels else side._replace(kept_reals=kept)
         if probes is not None:
             rows = aligned(probes.dtype, len(probes), side.state.shape[1])
             rows[:, : self.layer.width], rows[:, self.layer.width :] = probes.numpy(), 0

@@ -53,7 +53,7 @@ def team(function: Callable[..., Any]) -> Any:
 
 
 def workers_for(tasks: int, work: float) -> int:
-    allowed = 1 if _forked else min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    allowed = 1 if _forked else min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     return max(min(allowed, tasks, int(work // _WORTH_A_THREAD)), 1)
 
 

@@ -31,7 +31,7 @@ TILE = 4 * LANES
 BLOCK = 32  # rows that share a pass over the matrix
 _DENSE_ABOVE = 0.4  # the share of terms at which four rows at once beat skipping the zeros
 _ALWAYS_DENSE = 32  # rows so short that finding their zeros costs more than multiplying them
-HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features().flatten())  # type: ignore[attr-defined]
+HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features().flatten())
 
 # The columns of a block's plan. A row adds COUNT listed terms to its old sums if ADD is set, and to zero
 # otherwise. A COUNT of -1 marks a dense row, and the first entries of the DENSE column list those rows.

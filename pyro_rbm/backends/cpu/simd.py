@@ -157,7 +157,7 @@ def _lanewise(emit: Callable[..., Any]) -> Any:
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return emit(
                 builder, *(_splat(context, builder, *pair, vector=vector) for pair in zip(arguments, given))
-            )  # type: ignore[misc]
+            )
 
         return vector(*given), lower
 
