@@ -1,6 +1,6 @@
 """MNIST test error of a 784-500-500-2000 network, pre-trained as a DBN and from a random start.
 
-Each start's learning rate is chosen on the last 10,000 training images. The test images are scored once a run.
+Each start's learning rate is chosen on the last 10,000 training images. The test images only score.
 """
 
 import statistics

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 from scipy.io import loadmat
-from sklearn.datasets import load_breast_cancer, load_digits, load_wine
+from sklearn.datasets import load_breast_cancer, load_digits, load_wine, make_moons
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_score, train_test_split
@@ -65,6 +65,7 @@ def tasks(folder):
     news, mnist = loadmat(folder / "text/20news_w100.mat"), datasets.mnist(folder / "mnist")
     words = news["documents"].T.tocsr().astype(np.float32)
     yield "digits", digits(), False
+    yield "two moons", make_moons(2000, noise=0.25, random_state=1), True
     yield "wine", load_wine(return_X_y=True), True
     yield "breast cancer", load_breast_cancer(return_X_y=True), True
     yield "a quarter of 20 newsgroups (sparse)", (words[::4], news["newsgroups"].ravel()[::4]), False

@@ -52,7 +52,8 @@ def digits() -> tuple[Tensor, Tensor]:
     """
     from sklearn.datasets import load_digits
 
-    return _labelled(*load_digits(return_X_y=True), white=16)
+    images, labels = load_digits(return_X_y=True)
+    return _labelled(images, labels, white=16)
 
 
 def mnist(folder: str | os.PathLike[str] | None = None) -> MNIST:
@@ -71,7 +72,7 @@ def mnist(folder: str | os.PathLike[str] | None = None) -> MNIST:
             raise ConnectionError(
                 f"MNIST could not be downloaded ({error}). Pass a folder that holds its four idx files."
             ) from error
-        images, labels = _labelled(*download, white=255)
+        images, labels = _labelled(download[0], download[1], white=255)
         cut = _MNIST_TRAINING_ROWS
         return MNIST(images[:cut], labels[:cut], images[cut:], labels[cut:])
     return MNIST(*_split(Path(folder), "train"), *_split(Path(folder), "t10k"))

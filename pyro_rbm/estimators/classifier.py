@@ -35,14 +35,14 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         hidden_sizes: The units in each hidden layer.
-        pretrain_epochs: The passes over all rows for each layer. By default 10, or as many as make 1,000 updates.
+        pretrain_epochs: The passes over all rows for each layer. By default 10, or 1,000 updates if more.
         epochs: The passes over the labelled rows. By default 30, or as many as make 2,000 updates.
         batch_size: The rows in an update.
         pretrain_learning_rate: Adam's rate in pre-training. By default it follows from each layer's size.
         learning_rate: AdamW's rate in fine-tuning.
         sparsity: The mean activity that pre-training pulls each hidden unit towards, or None.
         dropout: The share of each hidden layer that fine-tuning drops.
-        input_dropout: Likewise for the features.
+        input_dropout: Likewise for the features. By default 0.2, or less if there are under 40 of them.
         label_smoothing: The share of each label that is spread over all classes.
         validation_fraction: The share of each class that is held out for early stopping, or None.
         unlabeled: The label, such as -1, that marks rows for pre-training only. By default there is none.
@@ -65,10 +65,10 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         epochs: int | None = None,
         batch_size: int = 100,
         pretrain_learning_rate: float | None = None,
-        learning_rate: float = 3e-3,
+        learning_rate: float = 0.01,
         sparsity: float | None = 0.1,
-        dropout: float = 0.2,
-        input_dropout: float = 0.0,
+        dropout: float = 0.1,
+        input_dropout: float | None = None,
         label_smoothing: float = 0.0,
         validation_fraction: float | None = None,
         unlabeled: Any = None,
@@ -98,7 +98,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Train on `X`, a dense or sparse matrix of shape `(n_samples, n_features)`, and labels of any kind."""
+        """Train on `X`, a dense or sparse `(n_samples, n_features)` matrix, and labels of any kind."""
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=FLOATS)
         classes, numbers = self._numbered(y)
         sizes: Any = (
@@ -112,13 +112,14 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
             "validation": self.validation_fraction,
             "progress": bool(self.verbose),
         }
+        dropped = min(X.shape[1] / 200, 0.2) if self.input_dropout is None else self.input_dropout
         with stream(check_random_state(self.random_state)), local():
             layer = layer_for(X, self.visible)
             X, dbn = within(X, layer, self.visible), DBN([layer, *sizes])
             ClassifierOptions(**tuning)  # bad settings are found before the pre-training, not after it
-            dbn.to_classifier(len(classes), self.dropout, self.input_dropout)
+            dbn.to_classifier(len(classes), self.dropout, dropped)
             self._pretrain(dbn, X)
-            network = dbn.to_classifier(len(classes), self.dropout, self.input_dropout)
+            network = dbn.to_classifier(len(classes), self.dropout, dropped)
             self.history_ = fit_classifier(network, X, numbers, **tuning)
         # In float32, a row's probabilities would depend a little on the rows beside it.
         self.classes_, self.dbn_, self.network_ = classes, dbn, network.double()
@@ -134,6 +135,8 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         return classes, numbers
 
     def _pretrain(self, dbn: DBN, X: Any) -> None:
+        for rbm in dbn.rbms:  # small weights leave the sigmoids linear, and fine-tuning can stall there
+            rbm.weight.data.normal_(0, 2 / sum(rbm.weight.shape) ** 0.5)
         per_epoch = -(-X.shape[0] // self.batch_size)
         epochs = max(10, -(-1000 // per_epoch)) if self.pretrain_epochs is None else self.pretrain_epochs
         if positive_count(epochs, "pretrain_epochs", 0):

@@ -44,7 +44,7 @@ class RBMTransformer(BernoulliRBM):
         intercept_hidden_: Shape `(n_components,)`.
         intercept_visible_: Shape `(n_features,)`.
         h_samples_: The chains' hidden states, of shape `(batch_size, n_components)`.
-        scale_: The standard deviation of each Gaussian unit given the hidden layer, or None for Bernoulli units.
+        scale_: Each Gaussian unit's standard deviation given the hidden layer, or None for Bernoulli units.
     """
 
     def __init__(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow
 from ..data.rows import CHUNK, Rows
+from ..distributed import Team
 from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
 from ..layers.base import positive_count
 from ..machine import Machine
@@ -62,7 +63,7 @@ class DBN(Module):
         self._hold([RBM(below, above).to(built[0].bias) for below, above in pairwise(built)])
 
     def _hold(self, rbms: Sequence[RBM]) -> None:
-        self.rbms: Any = PyroModule[nn.ModuleList](rbms)
+        self.rbms: Any = PyroModule[nn.ModuleList](rbms)  # type: ignore[arg-type]
 
     @classmethod
     def from_rbms(cls, rbms: Sequence[RBM], name: str | None = None) -> Self:
@@ -92,7 +93,7 @@ class DBN(Module):
     def for_data(
         cls, data: Any, hidden_sizes: Sequence[int], name: str | None = None, **options: Any
     ) -> Self:
-        """An untrained DBN whose bottom layer suits the data, as in `RBM.for_data`, which takes the options."""
+        """An untrained DBN whose bottom layer suits the data. `RBM.for_data` chooses it, with `options`."""
         bottom = RBM.for_data(data, 1, **options)
         dbn = cls([bottom.visible, *hidden_sizes], name)
         dbn.rbms[0].schema = bottom.schema
@@ -152,7 +153,7 @@ class DBN(Module):
         return self.site(f"h{depth}" if depth else "v")
 
     def forward(self, data: Any = None) -> tuple[Tensor, ...]:
-        """The model, which returns every layer from the bottom up. With `data`, `"v"` is observed in a plate."""
+        """The model. It returns every layer from the bottom up. With `data`, `"v"` is observed in a plate."""
         *directed, top = (rbm.distribution() for rbm in self.rbms)
         observed = {} if data is None else {0: self.encode(data, ANYTHING)}
         with self.plate(observed.get(0)):
@@ -164,10 +165,10 @@ class DBN(Module):
         return tuple(states)
 
     def guide(self, data: Any) -> tuple[Tensor, ...]:
-        r"""The recognition network $q(h^1 \mid v)\, q(h^2 \mid h^1) \cdots$, which is exact for the top layer."""
+        r"""The recognition network $q(h^1 \mid v)\, q(h^2 \mid h^1) \cdots$, exact for the top layer."""
         *directed, top = (rbm.distribution() for rbm in self.rbms)
         with self.visible_to_pyro():
-            upward = [*self._recognition([rbm.machine for rbm in directed]), top]
+            upward: list[Any] = [*self._recognition([rbm.machine for rbm in directed]), top]
         states = [self.encode(data)]
         with self.plate(states[0]):
             for depth, rbm in enumerate(upward, 1):
@@ -221,7 +222,7 @@ class DBN(Module):
     ) -> Estimate:
         r"""A lower bound on the mean log-likelihood, in nats a row:
 
-        $$\log p(v) \ge \mathbb E \log \frac1K \sum_{k=1}^K \frac{p(v, h_k)}{q(h_k \mid v)}, \quad h_k \sim q(\cdot \mid v)$$
+        $$\log p(v) \ge \mathbb E_{h_k \sim q} \log \frac1K \sum_{k=1}^K \frac{p(v, h_k)}{q(h_k \mid v)}$$
 
         The value takes the high end of the top RBM's $\log Z$ interval. The interval around it adds three
         standard errors of the draws on each side, and reaches up to the low end of $\log Z$.
@@ -238,7 +239,7 @@ class DBN(Module):
         stack, rows, samples = self.stack(), self.rows(data), positive_count(samples, "samples")
         sum(map(len, rows.chunks()))  # a bad row is found before the annealing, not after it
         log_partition = estimate_log_partition(stack.top, method, stack.top_rows(rows), progress)
-        return stack.bound(rows, log_partition, samples, progress)
+        return Team.current().leaders(stack.bound(rows, log_partition, samples, progress))
 
     # Features
 
@@ -263,14 +264,14 @@ class DBN(Module):
         return self.decode(self._map(round_trip, data, upward[0].visible.size))
 
     def to_classifier(self, classes: int, dropout: float = 0.0, input_dropout: float = 0.0) -> nn.Sequential:
-        """A plain torch network from rows to logits: a copy of the pass of means upward, and a new linear layer.
+        """A plain torch network from rows to logits: a copy of `features`, and a new linear layer.
 
         >>> DBN([6, 5, 4]).to_classifier(3)(torch.ones(2, 6)).shape
         torch.Size([2, 3])
 
         Args:
             classes: The number of logits.
-            dropout: The share of each hidden layer that is dropped in training mode. It starts in `eval` mode.
+            dropout: The share of each hidden layer to drop in training. The network starts in `eval` mode.
             input_dropout: Likewise for the input.
         """
         stack = self.stack()

@@ -10,7 +10,7 @@ from ..machine import Machine, gaussian_rows
 
 
 class Statistic(nn.Module):
-    """Values as the weights see them: categories one-hot, and Gaussian units about their mean, over their scale."""
+    """Values as the weights see them: categories one-hot, and Gaussian units centred and scaled."""
 
     origin: Tensor
 
@@ -47,7 +47,7 @@ def network(machines: Sequence[Machine], classes: int, dropout: float, input_dro
     if input_dropout:
         net.append(nn.Dropout(input_dropout))
     for machine in machines:
-        linear = nn.Linear(*machine.weight.shape, device=like.device, dtype=like.dtype)
+        linear = nn.Linear(machine.visible.width, machine.hidden.size, device=like.device, dtype=like.dtype)
         linear.weight.copy_(machine.weight.T)
         linear.bias.copy_(machine.hidden.bias + origin @ machine.weight)
         net.extend([linear, nn.Sigmoid(), *([nn.Dropout(dropout)] if dropout else [])])

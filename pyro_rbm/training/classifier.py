@@ -84,7 +84,7 @@ class _Examples:
             )
         if given.dtype.kind not in "biuf" or not np.isin(given, range(UNLABELLED, classes)).all():
             raise ValueError(
-                f"The labels of {name} must be class numbers from 0 to {classes - 1}, or {UNLABELLED} for none. "
+                f"The labels of {name} must be class numbers from 0 to {classes - 1}, or -1 for none. "
                 "estimators.DBNClassifier takes labels of any kind."
             )
         numbers = torch.tensor(given.astype(np.int64))
@@ -112,7 +112,7 @@ class _Examples:
 
 
 def fit_classifier(net: nn.Module, data: Any, labels: Any, **options: Any) -> History:
-    r"""Minimise the cross-entropy $-\log \operatorname{softmax}(\mathrm{net}(x))_y$, and leave `net` in `eval` mode.
+    r"""Minimise the cross-entropy $-\log \operatorname{softmax}(\mathrm{net}(x))_y$, and end in `eval` mode.
 
     >>> from pyro_rbm import DBN, datasets
     >>> images, labels = datasets.digits()
@@ -122,12 +122,13 @@ def fit_classifier(net: nn.Module, data: Any, labels: Any, **options: Any) -> Hi
 
     Args:
         net: From `DBN.to_classifier`, or any network that begins with a linear layer and returns logits.
-        data: Shape `(rows, features)`: an array, a sparse matrix or a memory map. For a table, `dbn.encode(frame)`.
-        labels: Class numbers. Rows labelled -1 are skipped, so that the pre-training's data can be passed whole.
+        data: A `(rows, features)` array, sparse matrix or memory map. For a table, `dbn.encode(frame)`.
+        labels: Class numbers. Rows labelled -1 are skipped, so the pre-training's data can go in whole.
         **options: See `ClassifierOptions`.
 
     Returns:
-        The columns `epoch`, `update` and `loss`, and with validation `validation_loss` and `validation_error_rate`.
+        The columns `epoch`, `update` and `loss`, and with validation, `validation_loss` and
+        `validation_error_rate`.
     """
     settings = ClassifierOptions(**options)
     if not any(hasattr(module, "in_features") for module in getattr(net, "modules", tuple)()):
@@ -188,7 +189,7 @@ def _stretches(net: nn.Module, examples: _Examples, options: ClassifierOptions) 
             mean, update = float(torch.stack(losses).mean()), done + len(losses)
             if not math.isfinite(mean):
                 raise FloatingPointError(
-                    f"Fine-tuning diverged by update {update:,}, and the network keeps its last good parameters. "
+                    f"Fine-tuning diverged by update {update:,}. The network keeps its last good weights. "
                     f"Lower learning_rate (now {options.learning_rate:g})."
                 )
             bar.set_postfix(loss=mean, refresh=False)

@@ -21,6 +21,10 @@ from .loop import fit_rbm
 from .options import FitOptions
 
 _SPARE_WEIGHT = 1e-3  # enough to tell spare hidden units apart, and too little to move the bound
+_TRANSPOSE_RULE = (
+    "An RBM can start as the transpose of the one below if that has Bernoulli visible units, and no more of "
+    "them than this one has hidden units"
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def fit_dbn(
         **options: Those of an RBM, and two more. `feed` is `"samples"`, the default, or `"means"`: what an
             RBM is given of the layer below. `transpose=True` starts an RBM as the transpose of the one below,
             wherever that has Bernoulli visible units and no more of them than this one has hidden units.
-            A shared `checkpoint="run.safetensors"` becomes `run.1.safetensors`, `run.2.safetensors` and so on.
+            A shared `checkpoint="run.safetensors"` becomes `run.1.safetensors` and so on.
 
     Returns:
         The history of each RBM, empty for one that was left alone.
@@ -94,17 +98,20 @@ def _plans(
         raise ValueError(f"layers must list a dict of options, or None, for each of this DBN's {count} RBMs.")
     if shared.get("hidden") is not None:
         raise ValueError("hidden belongs to one RBM of a DBN. Pass it in that RBM's entry of layers=[...].")
-    rule = "An RBM can start as the transpose of one below whose visible units are Bernoulli, and no more than its hidden units"
     fits = [False, *(_can_transpose(below, above) for below, above in zip(dbn.rbms, list(dbn.rbms)[1:]))]
     if shared.get("transpose") and not any(fits):
-        raise ValueError(f"{rule}. None in {dbn.layers} can: widen a layer, or leave transpose out.")
+        raise ValueError(
+            f"{_TRANSPOSE_RULE}. None in {dbn.layers} can: widen a layer, or leave transpose out."
+        )
     plans: list[_Plan | None] = []
     for depth, own in enumerate(layers):
         if own is None:
             plans.append(None)
             continue
         if own.get("transpose") and not fits[depth]:
-            raise ValueError(f"{rule}. {dbn.rbms[depth]} cannot: widen it, or leave transpose out.")
+            raise ValueError(
+                f"{_TRANSPOSE_RULE}. {dbn.rbms[depth]} cannot: widen it, or leave transpose out."
+            )
         budget = {"epochs": None, "updates": None} if own.keys() & {"epochs", "updates"} else {}
         given = {**shared, **budget, "checkpoint": _numbered(shared.get("checkpoint"), depth + 1), **own}
         feed, transpose = given.pop("feed", "samples"), given.pop("transpose", False)

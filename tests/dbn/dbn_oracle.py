@@ -28,7 +28,7 @@ def _recognition(dbn, depth):
 
 
 class DeepTruth:
-    """`states[i]` and `marginals[i]` describe layer i. `log_prob` and `elbo` have an entry for each visible state."""
+    """`states[i]` and `marginals[i]` describe layer i. `log_prob` and `elbo` line up with `states[0]`."""
 
     def __init__(self, dbn):
         *below, top = (Truth(rbm) for rbm in dbn.rbms)

@@ -17,7 +17,7 @@ def test_bars_and_stripes_lists_each_pattern_once(size):
     images = datasets.bars_and_stripes(size)
     assert len(images) == len(images.unique(dim=0)) == 2 ** (size + 1) - 2
     for image in images.view(-1, size, size):
-        assert (image == image[0]).all() or (image.T == image.T[0]).all()
+        assert (image == image[0]).all() or (image.T[0] == image.T).all()
 
 
 @pytest.mark.parametrize(

@@ -29,12 +29,15 @@ def test_upward_rows_are_fresh_draws_or_means():
     torch.testing.assert_close(Upward(rows, machines, draw=False).chunk(0, 8), dbn.features(rows, 2))
 
 
-def test_greedy_training_raises_the_bound_above_the_first_rbm():
-    dbn = DBN([9, 6, 10])
-    fit(dbn, BARS, layers=[{"updates": 100}, {"updates": 600}], learning_rate=0.05, weight_decay=0)
-    truth = DeepTruth(dbn)
-    index = state_index(BARS, truth.states[0])
-    assert truth.elbo[index].mean() > Truth(dbn.rbms[0]).log_prob[index].mean() + 0.1
+def test_a_second_layer_raises_the_bound_as_far_as_any_prior_can():
+    dbn, rows = random_dbn(9, hidden=(4, 9)), BARS[:3].repeat(30, 1)
+    first = Truth(dbn.rbms[0])
+    index = state_index(rows, first.v)
+    posterior = (first.joint / first.p_v[:, None])[index].mean(0)
+    room = (posterior * np.log(posterior / first.p_h)).sum()
+    fit(dbn, rows, layers=[None, {"updates": 500}], learning_rate=0.05, weight_decay=0)
+    gain = (DeepTruth(dbn).elbo - first.log_prob)[index].mean()
+    assert 0.4 < room - 0.05 < gain <= room
 
 
 @pytest.mark.parametrize("width", [3, 7])
