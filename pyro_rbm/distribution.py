@@ -13,12 +13,12 @@ from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 from torch.distributions import constraints
 
+from .cache import once_per_machine
 from .data.arrays import SOFT, STRICT, Allow, as_values
 from .distributed import local
 from .layers import BernoulliLayer, Layer, LayerLike, as_layer
 from .machine import Machine
 from .partition.ais import AIS, annealed_log_partition
-from .partition.cache import once_per_machine
 from .partition.exact import exact_draws, exact_log_partition, is_small
 from .randomness import seeded
 from .sampling.draws import gibbs_draws
@@ -83,6 +83,7 @@ class RBMDistribution(TorchDistribution):
     `log_prob` is normalised: exactly for a small model, and by annealed importance sampling for a large one,
     where it has no gradient. `sample` is exact for a small model, and runs tested Gibbs chains otherwise.
 
+    >>> import pyro.distributions as dist
     >>> rbm = RBMDistribution(dist.Bernoulli(logits=torch.zeros(3)), 2, torch.zeros(3, 2))
     >>> rbm.log_prob(torch.ones(3)).exp()
     tensor(0.1250)

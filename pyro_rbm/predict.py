@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .cache import once_per_machine
 from .data.arrays import ANYTHING, SOFT, check_values, is_frame
 from .data.rows import Rows
 from .distributed import local
@@ -13,7 +14,6 @@ from .machine import Machine
 from .memory import require_memory
 from .models.rbm import RBM, rows_of, single_machine, unit_of
 from .partition.ais import AIS, explore
-from .partition.cache import once_per_machine
 from .partition.enumeration import all_states, state_count
 from .partition.likelihood import unit_conditional
 from .progress import progress_bar

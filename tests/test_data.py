@@ -194,6 +194,16 @@ def test_a_table_held_another_way_encodes_the_same(frame, model, change):
     assert repr(RBM.for_data(change(frame), 3).visible) == repr(model.visible)
 
 
+def test_blank_rows_of_a_table_change_nothing(frame):
+    weights = []
+    for table in (frame, frame.reindex([*"vw", "blank", *"xyz"])):
+        torch.manual_seed(0)
+        rbm = RBM.for_data(table, 3)
+        fit(rbm, table, updates=5)
+        weights.append(rbm.weight)
+    assert torch.equal(*weights)
+
+
 def test_a_table_is_classified_and_generated_by_name(frame, model):
     complete = impute(model, frame)
     probabilities = classify(model, complete.drop(columns="kind"), "kind")
@@ -224,6 +234,9 @@ def test_a_table_that_does_not_match_is_refused(frame, model, change, message):
         ([*map(str, range(20)), "?"], "'x' is text that looks like numbers, such as '\\?'"),
         ([f"{i},5" for i in range(20)], "decimal"),
         (["Yes", "yes", "no"], "both 'Yes' and 'yes'"),
+        (["New York", "New\u00a0York"], "both 'New York' and"),
+        ([f"cat;{i};1" for i in range(30)], "check sep"),
+        ([f"user{i}" for i in range(300)] * 2, "max_categories"),
         ([None, None], "'x' has no values"),
         (pd.date_range("2020", periods=3), "'x' holds Timestamp"),
     ],

@@ -29,13 +29,15 @@ def norms(problem, optimizer, **options):
 
 
 @pytest.mark.parametrize("optimizer", ["gradient", "newton", "sr1", "lbfgs"])
-def test_every_optimiser_reaches_the_maximum(problem, optimizer):
-    data, best, _ = problem
-    rbm = RBM(5, 1).double()
-    history = fit_exact(rbm, data, optimizer, weight_decay=DECAY, iterations=3000, tolerance=1e-5)
+def test_every_optimiser_reaches_a_maximum(problem, optimizer):
+    data, best, near = problem
+    for rbm in (RBM(5, 1).double(), copy.deepcopy(near)):
+        history = fit_exact(rbm, data, optimizer, weight_decay=DECAY, iterations=3000, tolerance=1e-5)
+        assert history.stopped == "the tolerance"
+        assert history["log_likelihood"][-1] == pytest.approx(log_likelihood(rbm, data).value, abs=1e-9)
+        assert (np.diff(history["objective"]) > -1e-12).all()
+    # A fresh start may find another local maximum; one near this maximum must not.
     assert history["objective"][-1] == pytest.approx(best["objective"][-1], abs=1e-6)
-    assert history["log_likelihood"][-1] == pytest.approx(log_likelihood(rbm, data).value, abs=1e-9)
-    assert (np.diff(history["objective"]) > -1e-12).all()
 
 
 def test_the_history_shows_the_three_rates(problem):

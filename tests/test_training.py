@@ -98,26 +98,19 @@ def test_a_constant_column_and_a_fixed_scale():
     assert fixed.visible.scale.tolist() == [0.5, 0.5]
 
 
-def test_centring_makes_inverted_data_as_easy():
-    bits = (datasets.digits()[0] > 0.8).float()
+def test_centring_treats_inverted_data_alike():
+    rbm, data = random_rbm(5, 3), (torch.rand(200_000, 5) < 0.2).float()
+    mirror = RBM.from_weights(-rbm.weight, -rbm.visible_bias, rbm.hidden_bias + rbm.weight.sum(0))
 
-    def gap(centring):
-        scores = []
-        for data in (bits, 1 - bits):
-            rbm = RBM(64, 12)
-            fit(
-                rbm,
-                data,
-                method=PCD(1),
-                updates=800,
-                optimizer=torch.optim.SGD,
-                learning_rate=0.1,
-                centring=centring,
-            )
-            scores.append(log_likelihood(rbm, data).value)
-        return abs(scores[0] - scores[1])
+    def asymmetry(centring):
+        steps = (
+            one_plain_step(*pair, method=CD(1), centring=centring)
+            for pair in ((rbm, data), (mirror, 1 - data))
+        )
+        return sum(steps)[:15].abs().max()  # mirrored steps in the weight cancel
 
-    assert gap(True) < 0.2 < 0.5 < gap(False)
+    noise = 4 * 0.5 * (2 / len(data)) ** 0.5
+    assert asymmetry(True) < noise < 10 * noise < asymmetry(False)
 
 
 @pytest.mark.parametrize("enumerable", [True, False])
@@ -176,7 +169,7 @@ def test_sparsity_decay_and_schedule_have_their_effects():
     def trained(**options):
         torch.manual_seed(0)
         rbm = RBM(64, 16)
-        fit(rbm, data, method=CD(1), updates=300, **options)
+        fit(rbm, data, method=CD(1), updates=1500, **options)
         return rbm
 
     assert trained(sparsity=0.1).hidden_given(data).mean.mean().item() == pytest.approx(0.1, abs=0.03)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
+from unicodedata import normalize
 
 import numpy as np
 from torch import Tensor
@@ -113,12 +114,18 @@ def _refuse_ambiguous_text(name: Any, values: "pd.Series", labels: list[Any]) ->
             f"Column {name!r} is text that looks like numbers, such as {odd[0]!r}. Read it as numbers (see "
             "na_values and decimal in pandas.read_csv), or declare it with .astype('category')."
         )
+    if 20 <= len(labels) > 0.9 * len(values):
+        raise ValueError(
+            f"Column {name!r} has {len(labels):,} distinct values, like an identifier, such as {labels[0]!r}. If it "
+            "holds numbers or several fields, check sep and thousands in pandas.read_csv. Otherwise drop it, make "
+            "it the index, or declare it with .astype('category')."
+        )
     spellings: dict[str, Any] = {}
     for label in labels:
-        first = spellings.setdefault(str(label).casefold(), label)
+        first = spellings.setdefault(" ".join(normalize("NFKC", str(label)).casefold().split()), label)
         if first != label:
             raise ValueError(
-                f"Column {name!r} has both {first!r} and {label!r}. Spell them one way (.str.lower()), or "
+                f"Column {name!r} has both {first!a} and {label!a}. Spell them one way (.str.lower()), or "
                 "declare them distinct with .astype('category')."
             )
 

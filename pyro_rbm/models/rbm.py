@@ -50,7 +50,7 @@ class RBM(Module):
         self, visible: LayerLike, hidden: LayerLike, temperature: float = 1.0, name: str | None = None
     ) -> None:
         super().__init__(name)
-        self._visible, self._hidden = as_layer(visible), as_layer(hidden)
+        self._visible, self._hidden = (as_layer(layer).map(Tensor.detach) for layer in (visible, hidden))
         self.temperature = check_temperature(temperature)
         self.schema: Schema | None = None
         shape, like = (self._visible.width, self._hidden.width), self._visible.bias

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cache import once_per_machine
 from ..machine import Machine, gaussian_rows
-from .cache import once_per_machine
 from .enumeration import Enumeration, all_states, hidden_is_smaller, state_count
 
 QUICK_STATES = 2**25  # always enumerated

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import NO_CLAMP, Chains
+from ..cache import once_per_machine
 from ..layers.base import positive_count
 from ..machine import Machine
 from ..memory import require_memory
-from ..partition.cache import once_per_machine
 from ..progress import progress_bar
 from .burn_in import BUDGET, NotConvergedError, own_random_numbers, settle
 from .starts import dispersed, from_rows

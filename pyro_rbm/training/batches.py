@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..data.arrays import ANYTHING, as_tensor
+from ..data.arrays import ANYTHING, as_tensor, is_frame
 from ..data.rows import CHUNK, Rows
 from ..distributed import Team
 from ..layers import Layer
@@ -45,6 +45,8 @@ def _own(rows: Tensor, team: Team) -> Tensor:
 
 class _Shuffled(Batches):
     def __init__(self, rbm: RBM, machine: Machine, data: Any, options: FitOptions, team: Team) -> None:
+        if is_frame(data) and options.sample_weight is None and options.hidden is None:
+            data = data.dropna(how="all")  # the blank lines of a spreadsheet
         self._rows, self._team, self._batch_size = rbm.rows(data, ANYTHING), team, options.batch_size
         count = len(self._rows)
         self.per_epoch = -(-count // options.batch_size)

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..layers.base import positive_count
-from ..machine import Machine
+from ..machine import Machine, gaussian_rows
 from .negative import Method, Redrawn
 
 
@@ -106,7 +106,9 @@ class FitOptions:
             or (self.epochs or 0) * updates_per_epoch
             or min(max(int(1.2 * rows), 4000), 60_000, affordable)
         )
-        rate = min(0.08 / math.sqrt(machine.hidden.width), 0.02)
+        # Adam moves all of a unit's weights at once, and Gaussian inputs are dense, so many of them need a low rate.
+        real = len(gaussian_rows(machine.visible))
+        rate = min(0.08 / math.sqrt(machine.hidden.width), 0.05 / math.sqrt(real + 1), 0.02)
         return replace(
             self,
             method=self.method or Redrawn(every=max(updates // 200, 25)),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TypeVar
 
-from ..machine import Machine
+from .machine import Machine
 
 Result = TypeVar("Result")
 _KEPT = 8
