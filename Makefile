@@ -18,7 +18,7 @@ test: $(VENV)/.with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 test-new:
 	$(MAKE) test PYTHON=$(NEW_PYTHON) VENV=.venv-new

@@ -49,8 +49,9 @@ class Machine:
         coupling = (self.hidden_field(v) * self.hidden.statistic(h)).sum(-1)
         return self.visible.energy(v) + self.hidden.energy(h) - coupling
 
-    def free_energy(self, v: Tensor) -> Tensor:
-        return self.visible.energy(v) - self.hidden.log_normalizer(self.hidden_field(v))
+    def free_energy(self, v: Tensor, product: Callable[[Tensor, Tensor], Tensor] = _product) -> Tensor:
+        field = product(self.visible.statistic(v), self.weight)
+        return self.visible.energy(v) - self.hidden.log_normalizer(field)
 
     def transposed(self) -> "Machine":
         """The same model with the layers' roles exchanged."""

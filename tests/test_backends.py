@@ -34,7 +34,7 @@ class TestNumbaInRows(Contract):
 
     @pytest.fixture(autouse=True)
     def no_lanes(self, monkeypatch):
-        monkeypatch.setattr(cpu.lanes, "suits", lambda machine, chains: False)
+        monkeypatch.setattr(cpu.lanes, "suits", lambda machine: False)
 
 
 class TestNumbaDouble(Contract):
@@ -184,3 +184,13 @@ def test_an_install_with_nowhere_to_cache_still_runs():
         [sys.executable, "-c", code], env=os.environ | nowhere, capture_output=True, text=True
     )
     assert result.stdout.strip() == "tensor(32.)", result.stderr
+
+
+def test_the_sparse_product_has_a_products_gradients():
+    rows = (torch.rand(100, 300) < 0.2).double().requires_grad_()
+    matrix, upstream = torch.randn(300, 170).double().requires_grad_(), torch.randn(100, 170).double()
+    ours, plain = (
+        torch.autograd.grad(product(rows, matrix).sigmoid(), (rows, matrix), upstream)
+        for product in (cpu.NumbaChains.differentiable_product, torch.matmul)
+    )
+    torch.testing.assert_close(ours, plain)

@@ -1,10 +1,13 @@
 """What every back end offers: chains that run many sweeps and record what they are asked to."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from ..layers import Layer
 from ..machine import Machine
@@ -53,6 +56,23 @@ class Record:
 NO_CLAMP = Clamp()
 
 
+class _Product(Function):
+    """A back end's product, which also serves the matrix's gradient: both have the sparse rows on the left."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrix: Tensor, product: Callable[..., Tensor]) -> Tensor:
+        ctx.save_for_backward(rows, matrix)
+        ctx.product = product
+        return product(rows.detach(), matrix.detach())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        rows, matrix = ctx.saved_tensors
+        of_rows = upstream @ matrix.T if ctx.needs_input_grad[0] else None
+        again = torch.is_grad_enabled()  # a second derivative will be asked for
+        return of_rows, rows.T @ upstream if again else ctx.product(rows.detach().T, upstream.detach()), None
+
+
 class Chains(ABC):
     """Gibbs chains of one machine, resident on its device.
 
@@ -94,12 +114,16 @@ class Chains(ABC):
         """The field that the current v puts on the hidden layer."""
         return self.machine.hidden_field(self.state()[0])
 
-    # Two bulk operations that a back end may speed up. Neither is differentiable.
+    # Two bulk operations that a back end may speed up. Autograd sees through neither.
 
     @staticmethod
     def product(rows: Tensor, matrix: Tensor) -> Tensor:
         """`rows @ matrix`, where `rows` may well be mostly zeros."""
         return rows @ matrix
+
+    @classmethod
+    def differentiable_product(cls, rows: Tensor, matrix: Tensor) -> Tensor:
+        return _Product.apply(rows, matrix, cls.product)
 
     @staticmethod
     def log_normalizers(layer: Layer, first: Tensor, second: Tensor) -> Tensor:

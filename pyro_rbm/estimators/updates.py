@@ -2,13 +2,13 @@
 
 import math
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.cpu.small_batches import SmallBatches
+from ..backends.cpu.learner import Learner, coordinates
+from ..backends.cpu.update import Rule
 from ..data.rows import CHUNK, Rows
 from ..distributed import Team
 from ..layers import BernoulliLayer, Layer
@@ -42,7 +42,12 @@ def train(
 ) -> tuple[Machine, Tensor]:
     """The machine and its chains' hidden states after these passes over the shuffled rows."""
     binary, count = _is_binary(machine.visible), len(rows)
-    learner = SmallBatches(machine, h, rate) if binary else _Gaussian(machine, h, rate * _GAUSSIAN_RATE, rows)
+    v = machine.visible.draw(machine.visible_field(h))
+    learner = (
+        _Binary(machine, v, rate, batch_size)
+        if binary
+        else _Gaussian(machine, v, rate * _GAUSSIAN_RATE, rows)
+    )
     batches = -(-count // batch_size)
     edges = np.arange(batches + 1) * count // batches
     together = max(CHUNK // 4 // (batch_size * machine.visible.size), 1)
@@ -51,32 +56,51 @@ def train(
             order = torch.randperm(count)
             for first in range(0, batches, together):
                 own = edges[first : first + together + 1]
-                learner.run(rows.take(order[own[0] : own[-1]]), own - own[0])
+                for batch in rows.take(order[own[0] : own[-1]]).split(np.diff(own).tolist()):
+                    learner.step(batch)
                 bar.update(len(own) - 1)
-    machine, h = learner.state()
+    machine, v = learner.state()
     if not machine.weight.sum().isfinite():
         raise FloatingPointError(
             f"Training diverged: the weights became NaN. Lower learning_rate (now {rate:g})."
         )
-    return machine, h
+    return machine, machine.hidden.draw(machine.hidden_field(v))
 
 
 def _is_binary(layer: Layer) -> bool:
     return isinstance(layer, BernoulliLayer)
 
 
-class _Gaussian:
-    """`fit`'s own update, with the interface of `SmallBatches`."""
+class _Binary:
+    """The CPU back end's update, without the set-up of `fit`, which would outweigh a `partial_fit`."""
 
-    def __init__(self, machine: Machine, h: Tensor, rate: float, rows: Rows) -> None:
-        options = FitOptions(PCD(1), optimizer=partial(torch.optim.SGD, lr=rate))
-        self._trainer = Trainer(machine, moments_of(machine.visible, rows), len(h), options, Team())
-        self._trainer.chains["v"] = machine.visible.draw(machine.visible_field(h))
+    def __init__(self, machine: Machine, v: Tensor, rate: float, batch_size: int) -> None:
+        self._machine = machine = machine.map(lambda x: x.clone(memory_format=torch.contiguous_format))
+        no_visible, no_hidden = torch.zeros_like(machine.visible.bias), torch.zeros_like(machine.hidden.bias)
+        plain = coordinates(
+            [(x, x, x) for x in machine.tensors().values()], no_visible, no_hidden, no_visible
+        )
+        self._learner = Learner(machine, plain, max(batch_size, len(v)))
+        self._rule, self._v = Rule(float(rate)), v
 
-    def run(self, rows: Tensor, edges: np.ndarray) -> None:
-        for first, stop in pairwise(edges):
-            self._trainer.step((rows[first:stop], None))
+    def step(self, batch: Tensor) -> None:
+        self._learner.update(batch, self._v, 1, self._rule)
+        self._v = self._learner.visible()
 
     def state(self) -> tuple[Machine, Tensor]:
-        machine = self._trainer.parameters.machine()
-        return machine, machine.hidden.draw(machine.hidden_field(self._trainer.chains["v"]))
+        return self._machine, self._v
+
+
+class _Gaussian:
+    """`fit`'s own update."""
+
+    def __init__(self, machine: Machine, v: Tensor, rate: float, rows: Rows) -> None:
+        options = FitOptions(PCD(1), optimizer=partial(torch.optim.SGD, lr=rate))
+        self._trainer = Trainer(machine, moments_of(machine.visible, rows), len(v), options, Team())
+        self._trainer.chains["v"] = v
+
+    def step(self, batch: Tensor) -> None:
+        self._trainer.step((batch, None))
+
+    def state(self) -> tuple[Machine, Tensor]:
+        return self._trainer.parameters.machine(), self._trainer.chains["v"]

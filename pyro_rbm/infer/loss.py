@@ -121,7 +121,7 @@ class ContrastiveDivergence(Trace_ELBO):
         v = site["value"].to(machine.weight)
         v = v.expand(torch.broadcast_shapes(v.shape, fn.base.shape()))
         if not self.persistent:
-            negative = machine.free_energy(_sweep(machine, v, self.k))
+            negative = _free_energy(machine, _sweep(machine, v, self.k))
         elif machine.batch_shape.numel() > 1:
             raise refusal(
                 name, "has parameters that differ by row, so no chain can persist. Drop persistent."
@@ -129,13 +129,13 @@ class ContrastiveDivergence(Trace_ELBO):
         else:
             chains = _sweep(machine, self._chains.get(name, v), self.k)
             self._chains[name] = chains if torch.is_grad_enabled() else self._chains.get(name, v)
-            negative = machine.free_energy(chains).mean()
+            negative = _free_energy(machine, chains).mean()
         if exact_value:
             negative = negative - negative.detach() - exact_log_partition(machine.detach()).to(negative)
         elif unbiased_value:  # this step's chains began at the guide's draw, and the last step's did not
             baseline, self._baselines[name] = self._baselines.get(name, 0.0), negative.detach().mean()
             negative = negative - negative.detach() + baseline
-        entries = fn.weighted(negative - machine.free_energy(v))
+        entries = fn.weighted(negative - _free_energy(machine, v))
         _set_log_prob(site, entries.sum(tuple(range(-fn.summed, 0))) if fn.summed else entries)
 
     def _contrast_energy(self, phases: Phases, call: Callable[[], Any], trace: Trace) -> Trace:
@@ -196,6 +196,12 @@ def _is_exact_leaf(reading: Reading, site: Any, guide_site: Any) -> bool:
     return torch.equal(site["fn"].log_prob(value), guide_site["fn"].log_prob(value))
 
 
+def _free_energy(machine: Machine, v: Tensor) -> Tensor:
+    if v.ndim == machine.weight.ndim == 2 and not machine.visible.batch_shape:
+        return machine.free_energy(v, backends.choose(machine).differentiable_product)
+    return machine.free_energy(v)
+
+
 @torch.no_grad()
 def _sweep(machine: Machine, v: Tensor, sweeps: int, known: Tensor | None = None) -> Tensor:
     """Where a chain from each row of `v` is after `sweeps` sweeps, with the `known` units held."""
@@ -247,7 +253,7 @@ class _Completion(Messenger):
                 )
             msg["value"] = as_values(msg["value"], rbm.visible, ANYTHING, f"The value of site {name!r}")
         v = msg["value"]
-        if isinstance(v, Tensor) and v.isnan().any():
+        if isinstance(v, Tensor) and v.sum().isnan():
             self.incomplete[name], msg["value"] = v, v.nan_to_num()  # an energy's chains fill these in later
             if isinstance(rbm, RBMDistribution):
                 v, machine = v.expand(torch.broadcast_shapes(v.shape, rbm.shape())), rbm.machine.detach()

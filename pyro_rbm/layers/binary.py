@@ -45,7 +45,8 @@ class BernoulliLayer(Layer):
         return (1 - torch.rand_like(probability)).le_(probability)  # (0, 1]: never draws the impossible
 
     def contains(self, x: Tensor, soft: bool = False) -> Tensor:
-        return (x >= 0) & (x <= 1) if soft else (x == 0) | (x == 1)
+        excess = x.clamp(0, 1) - x if soft else torch.addcmul(x, x, x, value=-1)
+        return ~excess.bool()  # several times faster than comparisons
 
     def expects(self, unit: int) -> str:
         return (

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -39,7 +40,7 @@ def batches_for(rbm: RBM, machine: Machine, data: Any, options: FitOptions, team
     return (_Loaded if isinstance(data, DataLoader) else _Shuffled)(rbm, machine, data, options, team)
 
 
-def _own(rows: Tensor, team: Team) -> Tensor:
+def _own(rows: range, team: Team) -> range:
     return rows[team.rank % len(rows) :: team.size]
 
 
@@ -75,11 +76,14 @@ class _Shuffled(Batches):
             order = torch.searchsorted(cumulative, points * cumulative[-1], right=True)
         # Batches differ in size by one row at most, since a short last one would give its rows more weight.
         # Many are fetched at once: on a GPU each fetch is a copy from the host.
-        indices = [_own(index, self._team) for index in order.tensor_split(self.per_epoch)]
+        share, longer = divmod(count, self.per_epoch)
+        edges = [batch * share + min(batch, longer) for batch in range(self.per_epoch + 1)]
+        places = [_own(range(*pair), self._team) for pair in pairwise(edges)]
         together = max(CHUNK // 4 // (self._batch_size * self._rows.layer.width), 1)
-        for first in range(0, len(indices), together):
-            group = indices[first : first + together]
-            index, sizes = torch.cat(group), [len(part) for part in group]
+        for first in range(0, len(places), together):
+            group = places[first : first + together]
+            index = order[np.concatenate([np.arange(own.start, own.stop, own.step) for own in group])]
+            sizes = [len(own) for own in group]
             hidden = repeat(None) if self._hidden is None else self._hidden.take(index).split(sizes)
             yield from zip(self._rows.take(index).split(sizes), hidden)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from ..layers import Layer
 from ..machine import Machine
 
+OFFSET_RATE = 0.01
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -96,10 +98,10 @@ class Centred:
             weight,
         )
 
-    def follow(self, hidden_mean: Tensor, rate: float) -> None:
+    def follow(self, hidden_mean: Tensor) -> None:
         """Move lambda towards the hidden units' mean, without changing the model."""
         if self.centring:
-            shift = rate * (hidden_mean - self.hidden_offset)
+            shift = OFFSET_RATE * (hidden_mean - self.hidden_offset)
             self.tensors["visible"].addmv_(self.tensors["weight"], shift)
             self.hidden_offset += shift
 

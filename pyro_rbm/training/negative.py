@@ -1,6 +1,5 @@
 """Negative phases: where the model's half of the likelihood gradient gets its samples."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -25,7 +24,7 @@ State = dict[str, Tensor]  # all that a method carries between updates, and so a
 
 
 @dataclass(frozen=True)
-class Method(ABC):
+class Method:
     """A negative phase that makes `k` sweeps an update."""
 
     k: int = 1
@@ -37,19 +36,23 @@ class Method(ABC):
     def begin(self, machine: Machine, chains: int) -> State:
         return {}
 
-    @abstractmethod
+    def starts(self, data: Tensor, state: State) -> Tensor:
+        """Where this update's chains begin."""
+        return data
+
     def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
         """Visible states from the model, and their fields on the hidden layer."""
+        chains = backends.start(machine, self.starts(data, state))
+        chains.run(self.k)
+        v = chains.state()[0]
+        if "v" in state:
+            state["v"].copy_(v)
+        return v, chains.hidden_field()
 
-    def renew(  # noqa: B027
+    def renew(
         self, machine: Callable[[], Machine], data: Callable[[], Tensor], state: State, update: int
     ) -> None:
         """Occasional work between two updates, in place. The arguments give the model and some complete rows."""
-
-    def _advance(self, machine: Machine, v: Tensor) -> tuple[Tensor, Tensor]:
-        chains = backends.start(machine, v)
-        chains.run(self.k)
-        return chains.state()[0], chains.hidden_field()
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,6 @@ class CD(Method):
 
     It is quick and biased: it shapes the energy near the data, and leaves the rest alone.
     """
-
-    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        return self._advance(machine, data)
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,13 @@ class PCD(Method):
         )
         return {"v": machine.visible.draw(field)}
 
-    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        start = state["v"]
-        if self.restart:
-            rows = (
-                data
-                if len(data) == len(start)
-                else data[torch.randint(len(data), (len(start),), device=data.device)]
-            )
-            start = torch.lerp(start, rows, torch.rand_like(start[:, :1]).lt_(self.restart))
-        v, field = self._advance(machine, start)
-        state["v"].copy_(v)
-        return v, field
+    def starts(self, data: Tensor, state: State) -> Tensor:
+        v = state["v"]
+        if not self.restart:
+            return v
+        if data.shape != v.shape:
+            data = data[torch.randint(len(data), (len(v),), device=data.device)]
+        return torch.where(torch.rand(v.shape[0], 1, device=v.device) < self.restart, data, v)
 
 
 @dataclass(frozen=True)
@@ -130,7 +125,7 @@ class Redrawn(PCD):
     def renew(
         self, machine: Callable[[], Machine], data: Callable[[], Tensor], state: State, update: int
     ) -> None:
-        if update < state["due"]:
+        if update < int(state["due"]):
             return
         model, count, sweeps = machine(), len(state["v"]), int(state["sweeps"])
         if terms(model) <= _EXACT_TERMS or is_gaussian(model):

@@ -1,5 +1,7 @@
 """One update of an RBM. The plain loop, the CUDA graph and the distributed run all call `Trainer.step`."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,9 @@ from ..machine import Machine, gaussian_rows
 from ..sampling.completion import completed
 from .batches import Batch
 from .centring import Centred, Moments
+from .compiled import CompiledStep, is_compiled
 from .options import FitOptions
 
-_OFFSET_RATE = 0.01
 _PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed
 
 
@@ -41,6 +43,10 @@ class Trainer:
             and team.size == 1
             and not self.may_be_improper
         )
+        rows = max(chains, len(self.chains.get("v", ())))
+        self.compiled = (
+            self.backend.name == "numba" and team.size == 1 and is_compiled(machine, options, rows)
+        )
         if options.optimizer is None:
             fused = machine.weight.device.type in ("cpu", "cuda")
             rate = torch.zeros((), dtype=torch.float32, device=machine.weight.device) if on_gpu else 0.0
@@ -56,9 +62,20 @@ class Trainer:
 
         d log p / dW = <t(v) t(h)'>_data - <t(v) t(h)'>_model
         """
-        machine, (data, observed) = self.parameters.machine(), batch
+        data, observed = batch
         if self.missing:
-            data = self._completed(machine, data, observed)
+            data = self._completed(self.parameters.machine(), data, observed)
+        if self.compiled:
+            self._compiled_step(data, self.method, self.chains)
+        else:
+            self._textbook_step(data, observed)
+
+    @cached_property
+    def _compiled_step(self) -> CompiledStep:
+        return CompiledStep(self.parameters, self.optimizer, self.options)
+
+    def _textbook_step(self, data: Tensor, observed: Tensor | None) -> None:
+        machine = self.parameters.machine()
         data_field = self.backend.product(machine.visible.statistic(data), machine.weight)
         fantasy, fantasy_field = self.method.sample(machine, data, self.chains)
 
@@ -79,7 +96,7 @@ class Trainer:
         for name, gradient in gradients.items():
             self.parameters.tensors[name].grad = gradient
         self.optimizer.step()
-        self.parameters.follow(activity, _OFFSET_RATE)
+        self.parameters.follow(activity)
         self._constrain(machine)
 
     def _gradients(self, machine: Machine, v: Tensor, h: Tensor, signs: Tensor) -> dict[str, Tensor]:

@@ -102,7 +102,7 @@ class TestKernels(KernelChecks):
                 super().__init__(*args)
                 self.capturable, self.optimizer.param_groups[0]["lr"] = True, torch.zeros(())
 
-        monkeypatch.setattr(trainer, "_COMPLETION_SWEEPS", 1)
+        monkeypatch.setattr("pyro_rbm.sampling.completion._SWEEPS", 1)
         expected, cuda = trained(name, "cpu"), request.getfixturevalue("cuda")
         monkeypatch.setattr(loop, "Trainer", AsOnGpu)
         torch.testing.assert_close(trained(name, "cpu"), expected)

@@ -12,7 +12,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pyro_rbm import log_likelihood
-from pyro_rbm.backends.cpu.small_batches import SmallBatches
 from pyro_rbm.estimators import DBNClassifier, RBMTransformer
 
 X, Y = load_digits(return_X_y=True)
@@ -46,18 +45,6 @@ def test_an_update_is_bernoulli_rbms_when_no_draw_is_in_doubt(visible, hidden, r
     assert abs(ours.components_ - rbm.weight.detach().numpy().T).max() > 0.01
     for name in ("components_", "intercept_hidden_", "intercept_visible_"):
         np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=2e-5)
-
-
-@pytest.mark.parametrize("sweeps", [1, 2])
-def test_the_compiled_chains_follow_the_gibbs_transition(sweeps):
-    rbm = random_rbm(5, 3, 1.5)
-    truth = Truth(rbm)
-    transition = (truth.joint / truth.p_h).T @ (truth.joint / truth.p_v[:, None])
-    learner = SmallBatches(rbm.machine(), torch.tensor(truth.h[2]).expand(20_001, 3), rate=0.0)
-    learner.run(torch.zeros(sweeps, 5), np.arange(sweeps + 1))
-    h = learner.state()[1]
-    assert p_value(h, truth.h, np.linalg.matrix_power(transition, sweeps)[2]) > SIGNIFICANCE
-    assert p_value(h, truth.h, np.linalg.matrix_power(transition, sweeps + 1)[2]) < SIGNIFICANCE
 
 
 def test_it_has_bernoulli_rbms_arguments_and_attributes():

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ...layers import Layer
 from ...machine import Machine
+from ...randomness import new_seed
 from ..base import NO_CLAMP, Base, Chains, Clamp, Record
 from ..units import not_compiled
 from . import families, lanes, products
 from .launch import launch, workers_for
 from .packing import pack
-from .products import aligned, new_plan
+from .products import aligned, new_plan, zeros
 from .simd import LANES
 from .sweep import (
     BASE,
@@ -53,8 +54,7 @@ class _Layer:
         state[:, :width] = 0 if values is None else layer.statistic(values).numpy()
         state[:, width:] = 0
         rows = max(1 if given is None or given.ndim == 1 else len(given) for given in (natural, clamp, base))
-        setting = aligned(natural.dtype, rows, 3, shape[1])
-        setting[:] = 0
+        setting = zeros(natural.dtype, rows, 3, shape[1])
         setting[:, NATURAL, :width] = natural.numpy()
         setting[:, FREE, :width] = 1 if clamp is None else ~layer.per_row(clamp).numpy()
         if base is not None:
@@ -64,7 +64,6 @@ class _Layer:
 
     def use_lanes(self, other: Layer) -> None:
         table = aligned(self.layer.bias.dtype, -(-other.width // 4), -(-self.layer.width // 4), 4, LANES)
-        lanes.fill_table(self.side.weight, table)
         self.side = self.side._replace(table=table)
 
     def recording(self, draws: int, keep: bool, probes: Tensor | None) -> Side:
@@ -101,6 +100,7 @@ class _Layer:
 
 class NumbaChains(Chains):
     name = "numba"
+    _FEWEST_IN_LANES = 8
 
     def __init__(
         self,
@@ -117,13 +117,18 @@ class NumbaChains(Chains):
         shared = all(
             len(layer.side.setting) == 1 and layer.clamp is None for layer in (self._visible, self._hidden)
         )
-        self._in_lanes = shared and lanes.suits(machine, self.count)
+        self._in_lanes = shared and self.count >= self._FEWEST_IN_LANES and lanes.suits(machine)
         if self._in_lanes:
             self._visible.use_lanes(machine.hidden)
             self._hidden.use_lanes(machine.visible)
-        self._seed, self._step = int(torch.randint(2**63 - 1, (), device="cpu")), 0
+        self._fill_tables()
+        self._seed, self._step = new_seed(), 0
         self._one = np.ones((1, 1), up.dtype)
         self._scratch: dict[int, tuple[Any, Any]] = {}
+
+    def _fill_tables(self) -> None:
+        for layer in (self._visible, self._hidden) if self._in_lanes else ():
+            lanes.fill_table(layer.side.weight, layer.side.table, lanes.BITS)
 
     @classmethod
     def obstacle(cls, machine: Machine) -> str | None:
@@ -150,8 +155,7 @@ class NumbaChains(Chains):
         workers = workers_for(self.count, self.count * (sweeps + 1) * (weight.numel() / 4 + 500))
         if workers not in self._scratch:
             width = max(visible.state.shape[1], hidden.state.shape[1])
-            scratch = aligned(weight.dtype, workers, scratch_size(width, self._in_lanes))
-            scratch[:] = 0
+            scratch = zeros(weight.dtype, workers, scratch_size(width, self._in_lanes))
             self._scratch[workers] = scratch, new_plan(workers, width, dtype)
         launch(advance, advance_together, workers, visible, hidden, run, *self._scratch[workers])
         self._step += sweeps

@@ -17,14 +17,13 @@ from .products import HAS_AVX512, TILE
 from .simd import LANES, fma, full_like, load, lookup, select, store
 
 _MOST_WEIGHTS = 2**15  # whose tables fit in the second-level cache
-_FEWEST_CHAINS = 8
+BITS = (np.arange(LANES) >> np.arange(4)[:, None] & 1).astype(np.float32)  # bit k of each lane's number
 
 
-def suits(machine: Machine, chains: int) -> bool:
+def suits(machine: Machine) -> bool:
     layers = machine.visible, machine.hidden
     return (
         HAS_AVX512
-        and chains >= _FEWEST_CHAINS
         and machine.weight.numel() <= _MOST_WEIGHTS
         and machine.weight.element_size() == 4
         and all(type(layer) is BernoulliLayer for layer in layers)
@@ -32,19 +31,15 @@ def suits(machine: Machine, chains: int) -> bool:
 
 
 @kernel
-def fill_table(tiles: Any, table: Any) -> None:
+def fill_table(tiles: Any, table: Any, bits: Any) -> None:
     """table[p, q, k, n] is the field on unit 4p + k from units 4q to 4q + 3 in the states that n's bits give."""
-    for p in range(len(table)):
+    for unit in range(4 * len(table)):
+        column = tiles[unit // TILE, :, unit % TILE]
         for q in range(table.shape[1]):
-            for k in range(4):
-                sums, unit = table[p, q, k], 4 * p + k
-                sums[0] = 0
-                for bit in range(4):
-                    weight = (
-                        tiles[unit // TILE, 4 * q + bit, unit % TILE] if 4 * q + bit < tiles.shape[1] else 0
-                    )
-                    for n in range(1 << bit):
-                        sums[(1 << bit) + n] = sums[n] + np.float32(weight)
+            sums = full_like(load(bits, 0), 0)
+            for bit in range(min(4, len(column) - 4 * q)):
+                sums = fma(load(bits, bit * LANES), column[np.uintp(4 * q + bit)], sums)
+            store(table, (unit // 4 * table.shape[1] + q) * GROUP + unit % 4 * LANES, sums)
 
 
 @inner

@@ -24,6 +24,7 @@ from .simd import (
     lowest_bit,
     nonzero_bits,
     store,
+    total,
     transpose_square,
 )
 
@@ -77,6 +78,14 @@ def count_terms(values: Any, at: int, length: int) -> int:
     for j in range(at, at + length, LANES):
         count += count_bits(nonzero_bits(load(values, j)))
     return count
+
+
+@inline
+def dot(left: Any, left_at: int, right: Any, right_at: int, width: int) -> float:
+    even = odd = full_like(load(left, left_at), 0)
+    for j in range(0, width, LANES):
+        even, odd = odd, fma(load(left, left_at + j), load(right, right_at + j), even)
+    return total(even + odd)
 
 
 def _columns_by(read: Any) -> tuple[Any, Any]:
@@ -206,6 +215,10 @@ def transpose(
 def padded(width: int) -> int:
     whole = -(-width // LANES) * LANES
     return whole + LANES if whole % TILE == TILE - LANES else whole  # one tile is quicker than three vectors
+
+
+def zeros(dtype: torch.dtype, *shape: int) -> Any:
+    return torch.zeros(shape, dtype=dtype, device="cpu").numpy()
 
 
 def aligned(dtype: torch.dtype, *shape: int) -> Any:

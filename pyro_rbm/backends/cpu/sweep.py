@@ -16,7 +16,7 @@ from . import lanes
 from .families import Family, draw_bit, draw_categories, draw_normal, has, log_normalizer
 from .launch import inline, inner, kernel, team
 from .philox import GROUP, fill_uniform
-from .products import ADD, COUNT, blocks, is_dense, list_terms, multiply, plan_afresh, transpose
+from .products import ADD, COUNT, blocks, dot, is_dense, list_terms, multiply, plan_afresh, transpose
 from .simd import LANES, count_bits, fma, full_like, load, nonzero_bits, select, store, total
 
 _REFRESH = 128
@@ -88,7 +88,8 @@ def _redraw(
         4 * (width + LANES),
     )
     needed = 2 * width if has(present, GAUSSIAN) else width
-    refresh, drawn_from, drawn_to = (run.step + sweep) % _REFRESH == 0, 0, 0
+    age, drawn_from, drawn_to = run.step + sweep, 0, 0
+    refresh = age % _REFRESH == 0 and (age > 0 or half == 0)  # the hidden layer's fields start fresh
     betas = run.betas[sweep if len(run.betas) > 1 else 0]
 
     for chain in range(first, first + count):
@@ -142,18 +143,10 @@ def _redraw(
 
 
 @inline
-def _dot(left: Any, left_at: int, right: Any, right_at: int, width: int) -> float:
-    even = odd = full_like(load(left, left_at), 0)
-    for j in range(0, width, LANES):
-        even, odd = odd, fma(load(left, left_at + j), load(right, right_at + j), even)
-    return total(even + odd)
-
-
-@inline
 def _energy(side: Any, chain: int) -> float:
     width, sums = side.state.shape[1], full_like(load(side.kinds, 0), 0)
     if not has(side.present, GAUSSIAN):
-        return -_dot(side.state, chain * width, side.setting, _setting_at(side, chain), width)
+        return -dot(side.state, chain * width, side.setting, _setting_at(side, chain), width)
     for j in range(0, width, LANES):
         t, bias = load(side.state, chain * width + j), load(side.setting, _setting_at(side, chain) + j)
         sums = sums + select(load(side.kinds, j) == GAUSSIAN, (t - bias) * (t - bias) * 0.5, t * bias * -1.0)
@@ -179,19 +172,19 @@ def _record_side(side: Any, run: Any, first: int, count: int, draw: int, column:
         if side.kept_reals.size:
             _keep(side.state, chain, side.kept_reals, draw)
         for probe in range(len(side.probes)):
-            run.series[chain, draw, column + probe] = _dot(
+            run.series[chain, draw, column + probe] = dot(
                 side.state, chain * width, side.probes, probe * width, width
             )
         if run.slope:
             base = _setting_at(side, chain) + BASE * width
-            run.series[chain, draw, SLOPE] -= _dot(side.state, chain * width, side.setting, base, width)
+            run.series[chain, draw, SLOPE] -= dot(side.state, chain * width, side.setting, base, width)
 
 
 @inner
 def _record(visible: Any, hidden: Any, run: Any, first: int, count: int, draw: int, row: Any) -> None:
     width, family = hidden.state.shape[1], Family(hidden.kinds, hidden.spans, hidden.present)
     for chain in range(first, first + count if run.energies or run.slope else first):
-        coupling = _dot(hidden.state, chain * width, hidden.field, chain * width, width)
+        coupling = dot(hidden.state, chain * width, hidden.field, chain * width, width)
         run.series[chain, draw, SLOPE] = coupling
         if run.energies:
             own, natural = _energy(visible, chain), _setting_at(hidden, chain)
