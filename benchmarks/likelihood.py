@@ -126,9 +126,9 @@ def faces(folder: Path) -> Rows:
     yield [
         "Frey faces, raw, 24 hidden",
         f"above a diagonal Gaussian's {diagonal:.1f}",
-        log_likelihood(rbm, test),
+        log_likelihood(rbm, test, progress=False),
     ]
-    plots.samples(sample(rbm, 24), shape=(28, 20)).savefig(PICTURES / "faces.png", dpi=70)
+    plots.samples(sample(rbm, 24), (28, 20), columns=12).savefig(PICTURES / "faces.png", dpi=90)
 
 
 PARTS = {

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def as_tensor(data: Any, like: Tensor, name: str = "data") -> Tensor:
                 f"{name} is on {data.device}, but the model is on {like.device}. Move one of them with .to()."
             )
         return data.to_dense().to(like)
+    if isinstance(data, str | PathLike):
+        raise TypeError(f"{name} is text or a path. Read the file first, with pandas.read_csv or numpy.load.")
     dtype = np.float64 if like.dtype == torch.float64 else np.float32
     try:
         if is_frame(data):

@@ -177,32 +177,9 @@ class DBN(Module):
 
     # Generation and likelihood
 
-    def sample(
-        self,
-        count: int,
-        sweeps: int | None = None,
-        progress: bool = True,
-        tempering: bool = False,
-        data: Any = None,
-    ) -> Any:
-        """`count` draws of $v$: draws from the top RBM, each followed by one pass down.
-
-        >>> DBN([6, 5, 4]).sample(3).shape
-        torch.Size([3, 6])
-
-        Args:
-            count: How many.
-            sweeps: Run just this many sweeps at the top, untested. By default the draws are exact if the top
-                RBM is small, and from chains that passed the burn-in test if not.
-            progress: Whether to show a progress bar.
-            tempering: Use parallel tempering at the top.
-            data: Rows that are passed upward to start the chains, which otherwise start from noise.
-        """
-        return self.decode(self.draws(count, sweeps, progress, tempering, data))
-
     @torch.no_grad()
     def draws(self, count: int, sweeps: int | None, progress: bool, tempering: bool, data: Any) -> Tensor:
-        """`sample`, as a tensor even if the model was built for a table."""
+        """What `sample` does with a DBN: draws from the top RBM, each followed by one pass down."""
         stack, count = self.stack(), positive_count(count, "The number of draws")
         weight = stack.top.weight
         size = 3 * count * sum(layer.width for layer in self.layers[:-1]) * weight.element_size()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.arrays import is_frame
 from ..distribution import RBMDistribution
 from ..layers import GaussianLayer
 from ..machine import Machine
@@ -63,11 +64,24 @@ def _some(rows: Any, name: str) -> Tensor:
     return values[:: -(-len(values) // _MOST_POINTS)]
 
 
+def _standardized(data: Any, samples: Any) -> tuple[Any, Any]:
+    """Two tables as numbers: labels one-hot, each column in units of the data's spread, and gaps at its mean."""
+    import pandas as pd
+
+    both = pd.get_dummies(pd.concat([data, samples], join="inner")).astype(float)
+    real = both[: len(data)]
+    scores = ((both - real.mean()) / real.std().where(real.std() > 0)).fillna(0).to_numpy()
+    return scores[: len(data)], scores[len(data) :]
+
+
 def principal_components(data: Any, samples: Any) -> Any:
     """Data and samples on the data's first two principal components, where a missing mode shows.
 
-    Both have shape (rows, units). At most 5,000 rows of each are drawn.
+    Both have shape (rows, units). At most 5,000 rows of each are drawn. Two DataFrames are matched by
+    column name and standardised, and may hold text and gaps.
     """
+    if is_frame(data) and is_frame(samples):
+        data, samples = _standardized(data, samples)
     real, drawn = _some(data, "data"), _some(samples, "samples")
     if real.shape[1] != drawn.shape[1] or min(real.shape) < 2:
         raise ValueError(

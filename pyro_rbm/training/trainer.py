@@ -63,19 +63,20 @@ class Trainer:
         d log p / dW = <t(v) t(h)'>_data - <t(v) t(h)'>_model
         """
         data, observed = batch
+        if self.compiled and not self.missing:
+            return self._compiled_step(data, self.method, self.chains)
+        machine = self.parameters.machine()
         if self.missing:
-            data = self._completed(self.parameters.machine(), data, observed)
+            data = self._completed(machine, data, observed)
         if self.compiled:
-            self._compiled_step(data, self.method, self.chains)
-        else:
-            self._textbook_step(data, observed)
+            return self._compiled_step(data, self.method, self.chains)
+        return self._textbook_step(machine, data, observed)
 
     @cached_property
     def _compiled_step(self) -> CompiledStep:
         return CompiledStep(self.parameters, self.optimizer, self.options)
 
-    def _textbook_step(self, data: Tensor, observed: Tensor | None) -> None:
-        machine = self.parameters.machine()
+    def _textbook_step(self, machine: Machine, data: Tensor, observed: Tensor | None) -> None:
         data_field = self.backend.product(machine.visible.statistic(data), machine.weight)
         fantasy, fantasy_field = self.method.sample(machine, data, self.chains)
 

@@ -1,5 +1,6 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from mixing_models import finished, two_modes
@@ -68,6 +69,15 @@ def test_principal_components_are_the_datas():
     )
     shift = drawn.get_offsets() - real.get_offsets()[:50]
     np.testing.assert_allclose(abs(shift), np.tile([7, 0], (50, 1)), atol=0.3)
+
+
+def test_tables_are_matched_by_name_and_may_hold_text_and_gaps():
+    data = pd.DataFrame(
+        {"kind": list("abcabc"), "mass": [1e3, 2e3, None, 1e3, 4e3, 3e3], "same": 1, "id": range(6)}
+    )
+    real, drawn = plots.principal_components(data, data[["same", "mass", "kind"]]).axes[0].collections
+    np.testing.assert_allclose(drawn.get_offsets(), real.get_offsets(), atol=1e-5)
+    assert 0.5 < real.get_offsets().std() < 2
 
 
 def test_the_landscape_shows_every_state_once():
