@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,16 @@ from scipy.io import loadmat
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer, SimpleImputer
 
-from pyro_rbm import RBM, CategoricalLayer, fit, impute, sample
+from pyro_rbm import RBM, CategoricalLayer, fit, fit_exact, impute, sample
 
 from .common import parser, table
 
 HIDDEN_SHARE = 0.2
 
 
-def by_rbm(frame: pd.DataFrame) -> pd.DataFrame:
-    rbm = RBM.for_data(frame, 12)
-    fit(rbm, frame, progress=False)
+def by_rbm(hidden: int, train, frame: pd.DataFrame, **options) -> pd.DataFrame:
+    rbm = RBM.for_data(frame, hidden)
+    train(rbm, frame, progress=False, **options)
     return impute(rbm, frame, progress=False)
 
 
@@ -44,25 +45,28 @@ def by_sklearn(imputer, frame: pd.DataFrame) -> pd.DataFrame:
 
 
 IMPUTERS = {
-    "RBM, 12 hidden": by_rbm,
+    "RBM, 12 hidden, `fit`": partial(by_rbm, 12, fit),
+    # These settings were chosen on the penguins with masks 100 to 103.
+    "RBM, 10 hidden, `fit_exact`": partial(by_rbm, 10, fit_exact, weight_decay=1.5e-3, iterations=500),
     "mean or mode": lambda frame: by_sklearn(SimpleImputer(), frame),
     "`IterativeImputer`": lambda frame: by_sklearn(IterativeImputer(max_iter=30, random_state=0), frame),
     "`KNNImputer`": lambda frame: by_sklearn(KNNImputer(), frame),
 }
 
 
-def errors(truth: pd.DataFrame, filled: pd.DataFrame, hidden: pd.DataFrame) -> tuple[float, float]:
-    """The RMS error of hidden numbers, in standard deviations, and the percentage of hidden labels that are wrong."""
+def errors(truth: pd.DataFrame, filled: pd.DataFrame, hidden: pd.DataFrame) -> list[float]:
+    """The RMS error of hidden numbers in standard deviations, and the % wrong of hidden labels and of years."""
     numbers = truth.select_dtypes("number").columns
     labels = truth.columns.drop(numbers)
     squares = (((filled[numbers] - truth[numbers]) / truth[numbers].std()) ** 2).to_numpy()[
         hidden[numbers].to_numpy(bool)
     ]
     wrong = (filled[labels] != truth[labels]).to_numpy()[hidden[labels].to_numpy(bool)]
-    return np.sqrt(squares.mean()) if len(numbers) else np.nan, 100 * wrong.mean()
+    years = (filled["year"] != truth["year"])[hidden["year"]].mean() if "year" in truth else np.nan
+    return [np.sqrt(squares.mean()) if len(numbers) else np.nan, 100 * wrong.mean(), 100 * years]
 
 
-def tables(folder: Path, seeds: range = range(5)) -> None:
+def tables(folder: Path, seeds: range = range(10)) -> None:
     frames = {
         "penguins": pd.read_csv(folder / "tabular/penguins.csv").astype({"year": "category"}),
         "house votes": pd.read_csv(
@@ -79,10 +83,13 @@ def tables(folder: Path, seeds: range = range(5)) -> None:
             for method, imputer in IMPUTERS.items():
                 pyro.set_rng_seed(0)
                 scores = np.array([errors(truth, imputer(truth.mask(mask)), mask) for mask in masks])
-                pairs = zip(scores.mean(0), scores.std(0, ddof=1) / len(masks) ** 0.5, (3, 1))
+                pairs = zip(scores.mean(0), scores.std(0, ddof=1) / len(masks) ** 0.5, (3, 1, 1))
                 yield [name, method, *("" if np.isnan(m) else f"{m:.{n}f} ± {e:.{n}f}" for m, e, n in pairs)]
 
-    table(["Table", "Method", "Numbers: RMS error, in standard deviations", "Labels: % wrong"], rows())
+    table(
+        ["Table", "Method", "Numbers: RMS error, in standard deviations", "Labels: % wrong", "`year` alone"],
+        rows(),
+    )
 
 
 def protein(folder: Path) -> None:

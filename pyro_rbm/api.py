@@ -18,6 +18,7 @@ from .models.dbn import DBN
 from .models.rbm import RBM, machine_of, rows_of, single_machine, unit_of, values_of
 from .partition.estimate import Estimate
 from .partition.exact import exact_draws, is_small
+from .partition.gaps import scorable
 from .partition.likelihood import mean_free_energy, pseudo_log_likelihoods
 from .partition.normalizer import Method, estimate_log_partition
 from .progress import progress_bar
@@ -206,7 +207,8 @@ def log_likelihood(
     r"""The mean of $\log p(v)$ over the rows of `data`, in nats. For a DBN, a lower bound on it.
 
     The interval is that of log Z: it says nothing of how the rows were sampled. `method` is as in
-    `log_partition`, and a DBN takes the `options` of `DBN.log_likelihood`.
+    `log_partition`, and a DBN takes the `options` of `DBN.log_likelihood`. If an RBM's hidden layer is small
+    enough to sum over, rows may have NaN, and score $\log p$ of their known units.
 
     >>> print(log_likelihood(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0]), [[0, 1]]))
     -1.386294 (exact)
@@ -215,7 +217,8 @@ def log_likelihood(
         return model.log_likelihood(data, method, progress=progress, **options)
     if options:
         raise TypeError(f"log_likelihood of an RBM has no option {next(iter(options))!r}.")
-    machine, rows = single_machine(model), rows_of(model, data)
+    machine = single_machine(model)
+    rows = rows_of(model, data, scorable(machine))
     score = -mean_free_energy(machine, rows.chunks())
     return score - estimate_log_partition(machine, method, rows, progress)
 

@@ -14,14 +14,12 @@ from .machine import Machine
 from .memory import require_memory
 from .models.rbm import RBM, rows_of, single_machine, unit_of
 from .partition.ais import AIS, explore
-from .partition.enumeration import all_states, state_count
+from .partition.gaps import Gaps, sums_over_gaps
 from .partition.likelihood import unit_conditional
 from .progress import progress_bar
 from .randomness import seeded
-from .sampling.imputation import by_annealing, by_enumeration
+from .sampling.imputation import by_annealing
 from .sampling.regions import Region
-
-_ENUMERATED = 2**23  # hidden states × visible width, up to which summing over them beats sampling
 
 
 @once_per_machine
@@ -70,18 +68,18 @@ def impute(
                 f"{family.__name__} has its own statistic, so means need its inverse. Define value(), or draw."
             )
 
-    incomplete, states = filled.isnan().any(1).nonzero()[:, 0], state_count(machine.hidden)
-    hidden_states = all_states(machine.hidden) if states * visible.width <= _ENUMERATED else None
-    step = max(
-        2**22 // (visible.width * 8 if hidden_states is None else max(len(hidden_states), visible.width)), 1
+    incomplete, gaps = (
+        filled.isnan().any(1).nonzero()[:, 0],
+        Gaps(machine) if sums_over_gaps(machine) else None,
     )
+    step = gaps.rows_at_once if gaps else max(2**19 // visible.width, 1)
     with progress_bar(len(incomplete), "Imputing", "rows", progress) as bar:
         for index in filter(len, incomplete.split(step)):
             v = filled[index]
-            if hidden_states is None:
+            if gaps is None:
                 guess = by_annealing(machine, _regions(machine), v, draw, tolerance, bar.update)
             else:
-                guess = by_enumeration(machine, hidden_states, v, draw)
+                guess = gaps.guess(v, draw)
                 bar.update(len(v))
             filled[index] = torch.where(v.isnan(), guess, v)
 

@@ -107,7 +107,7 @@ def test_other_families_name_their_values():
     with pytest.raises(ValueError, match="unit 1, which must be a category number from 0 to 2"):
         fit(RBM([1, CategoricalLayer(1, 3)], 2), [[0, 3]])
     with pytest.raises(ValueError, match="impute"):
-        log_likelihood(RBM(2, 2), [[0, np.nan]])
+        log_likelihood(RBM(2, 40), [[0, np.nan]])
 
 
 def test_one_hot_rows_mean_the_same_as_category_numbers():

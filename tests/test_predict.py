@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from oracle import SIGNIFICANCE, Truth, as_numpy, p_value, random_rbm
+from oracle import FAMILIES, SIGNIFICANCE, Truth, as_numpy, p_value, random_rbm
 from test_partition import two_modes
 
-from pyro_rbm import RBM, NotConvergedError, classify, gibbs, impute, predict, sample
+from pyro_rbm import RBM, NotConvergedError, classify, fit, fit_exact, gibbs, impute, log_likelihood, sample
+from pyro_rbm.partition import gaps
 from pyro_rbm.sampling import imputation
 
 NAN = float("nan")
@@ -13,7 +14,7 @@ NAN = float("nan")
 @pytest.fixture(params=["enumeration", "annealing"])
 def route(request, monkeypatch):
     if request.param == "annealing":
-        monkeypatch.setattr(predict, "_ENUMERATED", 0)
+        monkeypatch.setattr(gaps, "_ENUMERATED", 0)
     return request.param
 
 
@@ -50,11 +51,46 @@ def test_modes_that_clamped_chains_cannot_cross_are_weighed_rightly(monkeypatch)
     rows[:, 1:], rows[0, 0] = NAN, NAN
     exact = impute(rbm, rows)
     assert 0.1 < exact[0, 1] < 0.45 or 0.55 < exact[0, 1] < 0.9
-    monkeypatch.setattr(predict, "_ENUMERATED", 0)
+    monkeypatch.setattr(gaps, "_ENUMERATED", 0)
     assert (impute(rbm, rows) - exact).abs().max() < 4 * 0.01
     monkeypatch.setattr(imputation, "_BUDGET", 1000)
     with pytest.raises(NotConvergedError, match="larger tolerance"):
         impute(rbm, rows)
+
+
+@pytest.mark.parametrize("visible", ["bernoulli", "mixed", "table"])
+def test_the_likelihood_of_an_incomplete_row_is_that_of_its_known_units(visible):
+    rbm = random_rbm(visible, "categorical", temperature=1.2)
+    truth = Truth(rbm)
+    state, measure = truth.p_v.argmax(), (truth.p_v / np.exp(truth.log_prob)).max()
+    size = truth.v.shape[1]
+    rows = np.where((np.arange(2**size - 1)[:, None] >> np.arange(size)) % 2, NAN, truth.v[state])
+    masses = [truth.p_v[(np.isnan(row) | np.isclose(truth.v, row)).all(1)].sum() for row in rows]
+    expected = np.log(masses / np.where(np.isnan(rows[:, 0]), 1, measure))  # the first unit may be on a grid
+    np.testing.assert_allclose([log_likelihood(rbm, row).value for row in rows], expected, atol=1e-4)
+    with_a_blank = np.vstack([rows, np.full(size, NAN)])
+    assert log_likelihood(rbm, with_a_blank).value == pytest.approx(expected.mean(), abs=1e-4)
+    annealed = log_likelihood(rbm, rows, "ais")
+    assert annealed.lower < expected.mean() < annealed.upper
+
+
+def test_incomplete_rows_are_refused_where_they_have_no_exact_likelihood():
+    with pytest.raises(ValueError, match="complete rows"):
+        log_likelihood(RBM(3, 40), [[NAN, 0, 1]])
+    with pytest.raises(ValueError, match="Every cell"):
+        log_likelihood(RBM(2, 2), [[NAN, NAN]])
+
+
+def test_incomplete_rows_serve_exact_training_and_validation():
+    source = random_rbm("table", 2, spread=1.5)
+    data, rbm = sample(source, 3000), RBM(FAMILIES["table"](), 2)
+    gappy = data.clone()
+    gappy[(data[:, 1] == 0) & (torch.rand(3000) < 0.7), 0] = NAN  # missing at random, not completely so
+    history = fit_exact(rbm, gappy, iterations=100)
+    assert history["log_likelihood"][-1] == pytest.approx(log_likelihood(rbm, gappy).value, abs=1e-4)
+    assert log_likelihood(rbm, data).value > log_likelihood(source, data).value - 0.01
+    history = fit(rbm, gappy, validation=gappy, updates=2, learning_rate=0)
+    assert history["validation"][-1] == pytest.approx(log_likelihood(rbm, gappy).value, abs=1e-4)
 
 
 def test_gibbs_clamps_what_is_known():

@@ -98,6 +98,11 @@ class Layer(ABC):
         field = field + torch.zeros_like(self.bias)
         return torch.func.grad(lambda f: self.log_normalizer(f).sum())(field)
 
+    def unit_log_probs(self, x: Tensor, field: Tensor) -> Tensor:
+        """$\\log p(x_i \\mid f)$ of each unit: shape `(..., size)`."""
+        conditional: Any = self.conditional(field)
+        return conditional.base_dist.log_prob(x)
+
     def from_levels(self, index: Tensor) -> Tensor:
         """The value of each unit's level number `index`, for layers with `levels`."""
         return index.to(self.bias.dtype)

@@ -124,6 +124,10 @@ class MixedLayer(Layer):
     def mean(self, field: Tensor) -> Tensor:
         return _join([part.mean(f) for part, f in self._rows(field)])
 
+    def unit_log_probs(self, x: Tensor, field: Tensor) -> Tensor:
+        pieces = zip(self._units(x), self._rows(field))
+        return _join([part.unit_log_probs(piece, f) for (part, piece), (_, f) in pieces])
+
     def from_levels(self, index: Tensor) -> Tensor:
         return _join([part.from_levels(piece) for part, piece in self._units(index)])
 

@@ -7,12 +7,15 @@ from torch import Tensor
 
 from .. import backends
 from ..machine import Machine
+from .gaps import free_energies, without_blanks
 
 
 def mean_free_energy(machine: Machine, chunks: Iterable[Tensor]) -> float:
     precise, total, count = machine.map(Tensor.double), 0.0, 0
-    for chunk in chunks:
-        total, count = total + float(precise.free_energy(chunk.double()).sum()), count + len(chunk)
+    for chunk in map(without_blanks, chunks):
+        total, count = total + float(free_energies(precise, chunk.double()).sum()), count + len(chunk)
+    if not count:
+        raise ValueError("Every cell of the data is missing. Pass rows with values.")
     return total / count
 
 

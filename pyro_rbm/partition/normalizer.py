@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from ..data.rows import Rows
 from ..machine import Machine
+from ..sampling.completion import filled
 from .ais import AIS, annealed_log_partition
 from .estimate import Estimate
 from .exact import exact_log_partition, is_small, require_enumerable
@@ -20,6 +21,5 @@ def estimate_log_partition(machine: Machine, method: Method, data: Rows | None, 
         require_enumerable(machine, "Use method='ais'.")
         return Estimate.exactly(float(exact_log_partition(machine, progress)))
     effort = method if isinstance(method, AIS) else AIS()
-    return annealed_log_partition(
-        machine, None if data is None else data.pick(_GUIDING_ROWS), effort, progress
-    )
+    rows = None if data is None else filled(machine, data.pick(_GUIDING_ROWS))
+    return annealed_log_partition(machine, rows, effort, progress)

@@ -28,20 +28,6 @@ def conditioned(machine: Machine, row: Tensor) -> Machine:
     return Machine(machine.visible, machine.hidden.tilted(field), machine.weight * ~known[:, None])
 
 
-def by_enumeration(machine: Machine, hidden_states: Tensor, v: Tensor, draw: bool) -> Tensor:
-    """Conditional means, or one draw, of every unit that is NaN in `v`. Other entries are arbitrary."""
-    visible, missing = machine.visible, machine.visible.per_row(v.isnan())
-    fields = machine.visible_field(hidden_states)
-    patterns, which = missing.unique(dim=0, return_inverse=True)
-    # A known unit is given no field here, so it adds a constant.
-    summed_out = torch.stack([visible.log_normalizer(fields * pattern) for pattern in patterns])
-    scores = visible.statistic(v).masked_fill(missing, 0) @ fields.T + summed_out[which]
-    posterior = (scores - machine.hidden.energy(hidden_states)).softmax(-1)
-    if draw:
-        return visible.draw(fields[torch.multinomial(posterior, 1)[:, 0]])
-    return visible.value(posterior @ visible.mean(fields))
-
-
 class _Pool:
     """Importance-weighted sums over each row's chains, in units of its largest weight so far."""
 
@@ -109,7 +95,10 @@ def by_annealing(
     tolerance: float,
     advance: Callable[[int], object],
 ) -> Tensor:
-    """As `by_enumeration`, with chains added to each row until its standard errors are within `tolerance`."""
+    """Conditional means, or one draw, of every unit that is NaN in `v`. Other entries are arbitrary.
+
+    Chains are added to each row until its standard errors are within `tolerance`.
+    """
     width, units = machine.visible.width, sum(machine.weight.shape)
     pool, result, active = _Pool(v, width), v.clone(), torch.arange(len(v), device=v.device)
     missing, real = machine.visible.per_row(v.isnan()), gaussian_rows(machine.visible)

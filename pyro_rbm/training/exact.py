@@ -12,7 +12,9 @@ from ..layers.base import positive_count
 from ..machine import Machine, gaussian_rows
 from ..memory import require_memory
 from ..models.rbm import RBM
+from ..partition.enumeration import state_count
 from ..partition.exact import exact_log_partition, is_small
+from ..partition.gaps import free_energies, scorable, without_blanks
 from ..progress import progress_bar
 from .batches import moments_of
 from .centring import Centred
@@ -25,15 +27,15 @@ class _Objective:
     """Minus the mean log-likelihood plus the weight decay, of one flat float64 vector."""
 
     def __init__(self, rbm: RBM, data: Any, weight_decay: float) -> None:
-        machine, rows = rbm.machine(), rbm.rows(data)
-        require_memory(
-            32 * len(rows) * sum(machine.weight.shape),
-            machine.weight.device,
-            "An exact gradient",
-            "Use fit().",
-        )
-        self.rows, counts = torch.cat(list(rows.chunks())).double().unique(dim=0, return_counts=True)
-        self.shares, self.weight_decay = counts.double() / len(rows), weight_decay
+        machine = rbm.machine()
+        rows = rbm.rows(data, scorable(machine))
+        gaps = any(chunk.isnan().any() for chunk in rows.chunks())
+        width = sum(machine.weight.shape) + (state_count(machine.hidden) if gaps else 0)
+        require_memory(32 * len(rows) * width, machine.weight.device, "An exact gradient", "Use fit().")
+        v = without_blanks(torch.cat(list(rows.chunks())).double())
+        distinct, counts = v.nan_to_num(math.inf).unique(dim=0, return_counts=True)  # NaN cannot be sorted
+        self.rows = distinct.masked_fill(distinct.isinf(), math.nan)
+        self.shares, self.weight_decay = counts.double() / len(v), weight_decay
         # Discrete units keep the plain coordinates of the textbook. Real ones are centred, to be free of their offset.
         centring, machine = bool(gaussian_rows(machine.visible)), machine.map(Tensor.double)
         rows.layer = machine.visible
@@ -55,7 +57,7 @@ class _Objective:
         if not point.isfinite().all() or (machine.gaussian_coupling() or 0) >= 1:
             return point.nan_to_num().tanh().sum() + 1e30  # outside the domain: a trust region shrinks
         return (
-            self.shares @ machine.free_energy(self.rows)
+            self.shares @ free_energies(machine, self.rows)
             + exact_log_partition(machine)
             + self.penalty(machine)
         )
@@ -108,7 +110,7 @@ def fit_exact(
 
     Args:
         rbm: A model whose log Z is exact.
-        data: Complete rows.
+        data: Rows. They may have NaN if the hidden layer is small enough to sum over.
         optimizer: `"gradient"`, `"newton"`, `"sr1"` or `"lbfgs"`.
         iterations: The most steps.
         step_size: For gradient ascent. By default, half the critical step at the start, and halved

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..data.arrays import ANYTHING, STRICT
+from ..data.arrays import ANYTHING, Allow
 from ..layers import BernoulliLayer
 from ..machine import Machine
 from ..models.dbn import DBN
@@ -81,7 +81,7 @@ def fit_dbn(
             else:
                 fed = Upward(rows, below, plan.draw)
             if settings.validation is not None:  # drawn whatever the feed, since means have no likelihood
-                held_out = dbn.rows(settings.validation, STRICT, "validation")
+                held_out = dbn.rows(settings.validation, Allow(missing=True), "validation")
                 settings = replace(settings, validation=Upward(held_out, below, draw=True))
         if plan.transpose:
             rbm.assign(_transposed(stack.generative[depth - 1], rbm.machine()))

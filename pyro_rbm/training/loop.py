@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.arrays import STRICT
 from ..distributed import Team
 from ..machine import Machine
 from ..models.rbm import RBM
+from ..partition.gaps import scorable
 from ..progress import progress_bar
 from ..randomness import derive, new_seed, seeded
 from .batches import Batch, batches_for
@@ -67,7 +67,9 @@ class _Run:
         self.batches = batches_for(rbm, self.origin, data, options, self.team)
         self.options = options.completed(self.origin, self.batches.moments.rows, self.batches.per_epoch)
         self.validation = (
-            None if options.validation is None else rbm.rows(options.validation, STRICT, "validation")
+            None
+            if options.validation is None
+            else rbm.rows(options.validation, scorable(self.origin), "validation")
         )
         if self.validation is not None:
             sum(map(len, self.validation.chunks()))  # a bad row is found now, not at the first report
