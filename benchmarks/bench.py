@@ -38,16 +38,20 @@ class Bench:
         if trained and self.data:
             v = pr.gibbs(rbm, self.rows(1000).repeat(chains // 1000 + 1, 1)[:chains], 10)[0]
         work = chains * (rbm.weight.numel() + 20_000)
-        return Case(rbm, v, self.sized(1000 if work < 2**30 else 100, min(max(2**33 // work, 4), 2000), 10))
+        return Case(rbm, v, self.sized(1000 if work < 2**30 else 100, min(max(2**33 // work, 20), 2000), 10))
 
     def rows(self, count: int) -> torch.Tensor:
         rows = binarized_mnist(self.data)["train"][:count] if self.data else torch.rand(count, 784) < 0.13
         return torch.as_tensor(rows).to(self.device, torch.float32).contiguous()
 
+    def repeats(self, first: float) -> int:
+        """Of a call that took `first` seconds."""
+        return 1 if self.tiny or first > 3 else 3 if first > 0.3 else 7
+
     def microseconds(self, call: Call, steps: float) -> float:
-        """The best of three, after a call to warm up. A call of over a second is made twice in all."""
+        """The best of several calls."""
         first = seconds(call)
-        return min(first, seconds(call, 1 if self.tiny or first > 1 else 3)) * 1e6 / steps
+        return min(first, seconds(call, self.repeats(first))) * 1e6 / steps
 
     def first_call(self, call: Call) -> tuple[float, float]:
         """Its seconds, and the MiB by which memory rose at the most."""
@@ -70,7 +74,7 @@ class Bench:
     def ours(self, call: Call, steps: float) -> tuple[float, list[str]]:
         """The time of a step, and the cells of `OURS`."""
         first, peak = self.first_call(call)
-        time = seconds(call, 1 if self.tiny or first > 1 else 3) * 1e6 / steps
+        time = seconds(call, self.repeats(first)) * 1e6 / steps
         return time, [f"{time:,.1f}", f"{first:.2f}", f"{peak:,.0f}"]
 
     def against(self, time: float, group: Peers, case: Case, steps: float) -> list[str]:

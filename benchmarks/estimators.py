@@ -1,7 +1,6 @@
-"""RBMTransformer against BernoulliRBM, and DBNClassifier against an MLPClassifier of the same size."""
+"""The accuracy of RBMTransformer against BernoulliRBM, and of DBNClassifier against an MLPClassifier."""
 
 import warnings
-from functools import partial
 
 import numpy as np
 from scipy.io import loadmat
@@ -16,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from pyro_rbm import datasets
 from pyro_rbm.estimators import DBNClassifier, RBMTransformer
 
-from .common import parser, seconds, table
+from .common import parser, table
 
 SETTINGS = [{}, {"n_components": 100, "learning_rate": 0.06}, {"batch_size": 100}]
 TRANSFORMERS = (BernoulliRBM, RBMTransformer)
@@ -29,17 +28,6 @@ def digits():
 
 def describe(settings):
     return ", ".join(f"`{name}={value}`" for name, value in settings.items()) or "defaults"
-
-
-def speed(folder):
-    def rows():
-        mnist = datasets.mnist(folder / "mnist").train_images[:5000].double().numpy()
-        cases = [("digits", digits()[0], settings) for settings in SETTINGS]
-        for name, data, settings in [*cases, ("5,000 of MNIST", mnist, {"n_iter": 1})]:
-            theirs, ours = (seconds(partial(kind(**settings).fit, data), repeats=3) for kind in TRANSFORMERS)
-            yield name, describe(settings), f"{theirs:.3f}", f"{ours:.3f}", f"{theirs / ours:.1f}×"
-
-    table(["Data", "Settings", "`BernoulliRBM`, s", "`RBMTransformer`, s", "Speed-up"], rows())
 
 
 def features(folder):
@@ -86,7 +74,7 @@ def classifiers(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, features, classifiers)}
+    parts = {part.__name__: part for part in (features, classifiers)}
     arguments = parser(__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = arguments.parse_args()

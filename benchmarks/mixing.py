@@ -1,4 +1,4 @@
-"""The diagnostics and tempering on real models, and what `VectorizedMCMC` costs over bare sweeps."""
+"""The diagnostics and tempering on real models."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,6 @@ from pyro_rbm import (
     coupling_bound,
     diagnose,
     fit,
-    gibbs,
     sample,
 )
 
@@ -30,39 +29,6 @@ def finished(
     mcmc = VectorizedMCMC(kernel, draws, warmup, num_chains=chains, disable_progbar=True, **options)
     mcmc.run()
     return mcmc
-
-
-def overhead(folder: Path) -> None:
-    rbm = published(folder)
-    v = gibbs(rbm, torch.zeros(100, 784), 3000)[0]
-
-    def rows() -> Iterator[list[object]]:
-        for sweeps, sites in ((1, None), (1, []), (10, None)):
-            options = {"initial_params": {"v": v}, "save_params": sites}
-            kernel, bare, driven = BlockGibbs(rbm, sweeps), [], []
-            for _ in range(5):  # in turn, so that both meet the same noise
-                bare.append(seconds(lambda: gibbs(rbm, v, 3000)))
-                driven.append(seconds(lambda: finished(kernel, 3000 // sweeps, 0, 100, **options)))  # noqa: B023
-            kept = "v, h and the series" if sites is None else "the series"
-            yield [
-                sweeps,
-                kept,
-                f"{min(bare):.3f} s",
-                f"{min(driven):.3f} s",
-                f"{min(driven) / min(bare) - 1:+.0%}",
-            ]
-
-    table(["Sweeps a draw", "Kept", "`gibbs`", "`VectorizedMCMC`", "Extra time"], rows())
-
-
-def speed(folder: Path) -> None:
-    def rows() -> Iterator[list[object]]:
-        for name, rbm in (("published", published(folder)), ("untrained", RBM(784, 500))):
-            mcmc = finished(BlockGibbs(rbm), 1000, 1000, 256)
-            times = [seconds(lambda: diagnose(mcmc)) for _ in range(2)]  # noqa: B023
-            yield [name, *(f"{time:.2f} s" for time in times)]
-
-    table(["`diagnose`, 256 × 1,000 × 1,284", "First call (the very first imports ArviZ)", "Again"], rows())
 
 
 def verdicts(folder: Path) -> None:
@@ -146,7 +112,7 @@ def tempering(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, overhead, verdicts, coupling, tempering)}
+    parts = {part.__name__: part for part in (verdicts, coupling, tempering)}
     options = parser(__doc__)
     options.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
     arguments = options.parse_args()

@@ -13,11 +13,12 @@ import pyro_rbm as pr
 from pyro_rbm import backends
 
 from .bench import Bench
-from .speed_learning import calls, partition, scaling, start_up, training
+from .speed_learning import calls, estimators, partition, scaling, start_up, training
 from .speed_sampling import families, interfaces, sweeps
 
 TABLES = {
-    f.__name__: f for f in (sweeps, families, interfaces, training, partition, calls, scaling, start_up)
+    f.__name__: f
+    for f in (sweeps, families, interfaces, training, partition, calls, estimators, scaling, start_up)
 }
 
 

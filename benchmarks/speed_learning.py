@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyro
 import torch
+from sklearn.datasets import load_iris
+from sklearn.neural_network import BernoulliRBM, MLPClassifier
 
 import pyro_rbm as pr
 from pyro_rbm.estimators import DBNClassifier, RBMTransformer
@@ -18,7 +20,8 @@ from pyro_rbm.estimators import DBNClassifier, RBMTransformer
 from . import peers
 from .bench import OURS, Bench
 from .common import seconds, table
-from .peers import Case
+from .estimators import SETTINGS, describe
+from .peers import Call, Case
 from .speed_sampling import on_reference
 
 
@@ -50,7 +53,7 @@ def training(bench: Bench) -> None:
             case = Case(
                 pr.RBM(width, hidden).to(bench.device), data[:, 392 - width // 2 :][:, :width].contiguous(), k
             )
-            epochs = bench.sized(5, 2 if train is by_fit else 1, 1)
+            epochs = bench.sized(5, 1 if train is by_svi else 2 if width > 100 else 10, 1)
             time, cells = bench.ours(partial(train, case, epochs), epochs * len(data) // case.batch)
             fewer = replace(case, v=case.v[: bench.sized(len(data), 10_000 // k * (1 + (k > 1)), len(data))])
             yield [
@@ -96,13 +99,15 @@ def calls(bench: Bench) -> None:
     """Features that no peer has, beside the same call on the plain-torch back end."""
     case, size = bench.case((784, 500), 4, trained=True), bench.sized(1, 1, 0.02)
     data, quiet = bench.rows(max(int(2000 * size), 40)), {"progress": False}
-    holes = torch.where(torch.rand_like(data) < 0.2, torch.nan, data)[: max(int(20 * size), 1)]
+    holes = torch.where(torch.rand_like(data) < 0.2, torch.nan, data)[: max(int(5 * size), 1)]
     dbn = pr.DBN([784, 500, 200]).to(bench.device)
     mcmc = pr.VectorizedMCMC(
         pr.BlockGibbs(case.rbm), int(1000 * size), 0, num_chains=256, disable_progbar=True
     )
     mcmc.run()
-    labels, features = np.arange(len(data)) % 2, data.cpu().numpy()
+    digits, budget = pr.datasets.digits()[0] > 0.5, quiet | ({"updates": 10} if bench.tiny else {})
+    irises = load_iris(as_frame=True).frame.astype({"target": "category"})
+    irises.iloc[::5, 2] = None
 
     def tempering(_: Case) -> None:
         kernel = pr.ParallelTempering(case.rbm, rungs=16)
@@ -110,17 +115,17 @@ def calls(bench: Bench) -> None:
 
     work = {
         "`ParallelTempering`, 4 ladders of 16 rungs, 300 draws": tempering,
-        "`impute`, 20 digits with 20% missing": lambda _: pr.impute(case.rbm, holes, **quiet),
+        "`impute`, 5 digits with 20% missing": lambda _: pr.impute(case.rbm, holes, **quiet),
         "`diagnose`, 256 chains × 1,000 draws × 1,284 units": lambda _: pr.diagnose(mcmc),
         "`fit` of a 784-500-200 DBN, 100 updates a layer": lambda _: pr.fit(
             dbn, data, method=pr.PCD(5), epochs=5, **quiet
         ),
         "`sample` of it, 100 rows, 200 sweeps": lambda _: pr.sample(dbn, 100, sweeps=200, **quiet),
-        "`RBMTransformer(256, batch_size=100).fit`, 2,000 rows": lambda _: RBMTransformer(
-            256, batch_size=100
-        ).fit(features),
-        "`DBNClassifier((64,)).fit`, 200 rows": lambda _: DBNClassifier((64,), random_state=0).fit(
-            features[:200], labels[:200]
+        "default `fit`, 64×16, the digits": lambda _: pr.fit(
+            pr.RBM(64, 16).to(bench.device), digits, **budget
+        ),
+        "default `fit`, 8 hidden, the irises with gaps": lambda _: pr.fit(
+            pr.RBM.for_data(irises, 8).to(bench.device), irises, **budget
         ),
     }
 
@@ -138,6 +143,31 @@ def calls(bench: Bench) -> None:
             ]
 
     table(["Call", "s", "first call, s", "peak MiB", "plain torch back end", "Ratio"], rows())
+
+
+def estimators(bench: Bench) -> None:
+    """`fit`, beside scikit-learn's estimator with the same settings. Both run on the CPU."""
+    digits, labels = (x.numpy()[: bench.sized(None, None, 100)] for x in pr.datasets.digits())
+    digits, mnist = digits.astype(float), bench.rows(bench.sized(5000, 5000, 100)).double().cpu().numpy()
+
+    def rows() -> Iterator[list]:
+        for name, data, settings in [
+            *(("digits", digits, x) for x in SETTINGS),
+            ("5,000 of MNIST", mnist, {}),
+        ]:
+            ours, theirs = (partial(kind(**settings).fit, data) for kind in (RBMTransformer, BernoulliRBM))
+            yield row(f"`RBMTransformer`, {name}, {describe(settings)}", ours, theirs)
+        ours = DBNClassifier(random_state=0, epochs=bench.sized(None, None, 1))
+        theirs = MLPClassifier(ours.hidden_sizes, random_state=0)
+        yield row(
+            "`DBNClassifier`, digits, defaults", *(partial(x.fit, digits, labels) for x in (ours, theirs))
+        )
+
+    def row(name: str, *fits: Call) -> list:
+        ours, theirs = (bench.microseconds(call, 1e6) for call in fits)
+        return [name, f"{ours:.3f}", f"{theirs:.3f}", f"{theirs / ours:.1f}×"]
+
+    table(["`fit` of", "s", "`BernoulliRBM` or `MLPClassifier`", "Ratio"], rows())
 
 
 def scaling(bench: Bench) -> None:

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numba
 import numpy as np
@@ -131,6 +132,15 @@ def test_the_table_of_log_normalizers(family):
     torch.testing.assert_close(
         cpu.NumbaChains.log_normalizers(layer, first, second), expected, rtol=1e-12, atol=0
     )
+
+
+def test_records_stay_in_place_past_two_to_the_31_elements():
+    pattern = torch.rand(64, 1024) < 0.5  # a row of saturated biases for each chain
+    machine = RBM(1024, 1).machine()
+    machine = replace(machine, visible=machine.visible.replace(bias=120 * pattern - 60.0))
+    kept = backends.start(machine, torch.zeros(64, 1024)).run(33_500, record=Record(visible=True))["visible"]
+    assert kept[:-1].numel() > 2**31
+    assert all(torch.equal(kept[:, draw].bool(), pattern) for draw in (0, 20_000, -1))
 
 
 def test_a_weight_changed_behind_autograd_is_noticed():
