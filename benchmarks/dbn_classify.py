@@ -17,7 +17,7 @@ SIZES = [784, 500, 500, 2000]
 TUNING_ROWS = 50_000
 # labels: (epochs of a trial, epochs of a run, runs, batch size, learning rates to try)
 BUDGETS = {
-    60_000: (6, 50, 1, 125, (1e-3, 3e-3, 1e-2)),
+    60_000: (15, 80, 1, 100, (3e-3, 6e-3)),
     1000: (40, 40, 3, 100, (1e-3, 3e-3, 1e-2)),
     100: (200, 200, 3, 100, (3e-4, 1e-3, 3e-3)),
 }
@@ -31,7 +31,7 @@ def pretrain(images):
 
 
 def network(dbn, pretrained):
-    net = dbn.to_classifier(10, dropout=0.2, input_dropout=0.2)
+    net = dbn.to_classifier(10, dropout=0.1, input_dropout=0.25)
     if not pretrained:  # Glorot and Bengio's start for sigmoid units, with the fields centred
         for depth, linear in enumerate([x for x in net if isinstance(x, torch.nn.Linear)][:-1]):
             torch.nn.init.xavier_uniform_(linear.weight, gain=4)

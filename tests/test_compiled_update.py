@@ -4,7 +4,8 @@ import pytest
 import torch
 from oracle import FAMILIES, SIGNIFICANCE, Truth, p_value, random_rbm
 
-from pyro_rbm import CD, PCD, RBM, CategoricalLayer, SpinLayer, Tempered, fit
+from pyro_rbm import CD, PCD, RBM, CategoricalLayer, GaussianLayer, SpinLayer, Tempered, fit
+from pyro_rbm.data.arrays import ANYTHING
 from pyro_rbm.distributed import Team
 from pyro_rbm.training import trainer
 from pyro_rbm.training.batches import moments_of
@@ -14,7 +15,9 @@ from pyro_rbm.training.options import FitOptions
 def new_trainer(rbm, data, chains, **options):
     machine = rbm.machine()
     settings = FitOptions(**options).completed(machine, len(data), 1)
-    result = trainer.Trainer(machine, moments_of(machine.visible, rbm.rows(data)), chains, settings, Team())
+    result = trainer.Trainer(
+        machine, moments_of(machine.visible, rbm.rows(data, ANYTHING)), chains, settings, Team()
+    )
     result.set_rate(0)
     return result
 
@@ -23,7 +26,9 @@ def rows_for(rbm, count):
     return rbm.visible.draw(rbm.weight.new_zeros(count, rbm.visible.width) - 1).detach()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("dtype", "gaps"), [(torch.float32, False), (torch.float64, False), (torch.float64, True)]
+)
 @pytest.mark.parametrize(
     ("visible", "hidden", "rows", "options"),
     [
@@ -32,13 +37,17 @@ def rows_for(rbm, count):
         (131, 70, 20, {"method": PCD(1, chains=41, restart=0.3), "centring": False}),
         (SpinLayer(65), 17, 50, {"method": PCD(3)}),
         ([40, CategoricalLayer(3, 11)], 500, 100, {"method": PCD(1)}),
+        (GaussianLayer(70, scale=2.0), 40, 50, {"method": CD(1), "sparsity": 0.2}),
+        ([3, GaussianLayer(2), CategoricalLayer(2, 3), GaussianLayer(1, 0.5, False)], 8, 50, {}),
     ],
 )
-def test_it_makes_the_textbook_update(visible, hidden, rows, options, dtype):
+def test_it_makes_the_textbook_update(visible, hidden, rows, options, dtype, gaps):
     """Both draw one seed for their chains, so they see the same fantasies."""
     rbm = RBM(visible, hidden).to(dtype)
     rbm.weight.data.normal_(0, 0.1)
     data, results = rows_for(rbm, 4 * rows), []
+    if gaps:
+        data[1::2][torch.rand(data[1::2].shape) < 0.5] = torch.nan
     for compiled in (True, False):
         torch.manual_seed(1)
         run = new_trainer(rbm, data, rows, learning_rate=1e-3, **options)
@@ -93,7 +102,7 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("visible", "hidden", "options"),
     [
-        ("gaussian", "bernoulli", {}),
+        ("gaussian", "bernoulli", {"centring": False}),
         ("bernoulli", "spin", {}),
         ("bernoulli", "bernoulli", {"method": Tempered()}),
         ("bernoulli", "bernoulli", {"optimizer": torch.optim.SGD}),

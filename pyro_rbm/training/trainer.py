@@ -62,21 +62,20 @@ class Trainer:
 
         d log p / dW = <t(v) t(h)'>_data - <t(v) t(h)'>_model
         """
-        data, observed = batch
-        if self.compiled and not self.missing:
-            return self._compiled_step(data, self.method, self.chains)
-        machine = self.parameters.machine()
-        if self.missing:
-            data = self._completed(machine, data, observed)
         if self.compiled:
-            return self._compiled_step(data, self.method, self.chains)
-        return self._textbook_step(machine, data, observed)
+            self._compiled_step(batch[0], self.chains)
+        else:
+            self._textbook_step(*batch)
+        self._constrain()
 
     @cached_property
     def _compiled_step(self) -> CompiledStep:
-        return CompiledStep(self.parameters, self.optimizer, self.options)
+        return CompiledStep(self.parameters, self.optimizer, self.options, self.missing)
 
-    def _textbook_step(self, machine: Machine, data: Tensor, observed: Tensor | None) -> None:
+    def _textbook_step(self, data: Tensor, observed: Tensor | None) -> None:
+        machine = self.parameters.machine()
+        if self.missing:
+            data = self._completed(machine, data, observed)
         data_field = self.backend.product(machine.visible.statistic(data), machine.weight)
         fantasy, fantasy_field = self.method.sample(machine, data, self.chains)
 
@@ -98,7 +97,6 @@ class Trainer:
             self.parameters.tensors[name].grad = gradient
         self.optimizer.step()
         self.parameters.follow(activity)
-        self._constrain(machine)
 
     def _gradients(self, machine: Machine, v: Tensor, h: Tensor, signs: Tensor) -> dict[str, Tensor]:
         """Of the loss, which is minus the log-likelihood plus the weight decay."""
@@ -136,12 +134,12 @@ class Trainer:
     def _completed(self, machine: Machine, data: Tensor, observed: Tensor | None) -> Tensor:
         return completed(machine, data, observed, self.parameters.anchor("visible", self.parameters.tensors))
 
-    def _constrain(self, machine: Machine) -> None:
+    def _constrain(self) -> None:
         tensors = self.parameters.tensors
         for name in self.floors.keys() & set(self.parameters.learned["visible"]):
             tensors[f"visible_{name}"].clamp_(min=self.floors[name])
-        if self.may_be_improper and machine.weight.isfinite().all():
-            tensors["weight"] *= (_PROPER / machine.gaussian_coupling()).clamp(max=1)  # type: ignore[operator, union-attr]
+        if self.may_be_improper and tensors["weight"].isfinite().all():
+            tensors["weight"] *= (_PROPER / self.parameters.machine().gaussian_coupling()).clamp(max=1)  # type: ignore[operator, union-attr]
 
     def renew(self, update: int, rows: Tensor) -> None:
         """The negative phase's work between updates, which stays outside a captured graph."""

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from ...machine import Machine
+from ...machine import Machine, gaussian_rows
 from ...randomness import new_seed
 from .chains import NumbaChains
 from .launch import launch, workers_for
 from .packing import new_tiles
 from .products import BLOCK, TILE, Plan, new_plan, padded, zeros
+from .sweep import NATURAL
 from .update import DATA_FIELDS, DONE, WEIGHT, Coordinates, Rule, Work, update, update_together
 
 _SHAPES_KEPT = 4  # an epoch's batches come in two sizes
@@ -18,9 +19,13 @@ class Learner(NumbaChains):
     """Updates `model` in place, which nothing else may change meanwhile.
 
     Args:
-        machine: Gives the families: discrete visible units and Bernoulli hidden ones.
+        machine: Gives the families: Bernoulli hidden units, and visible ones that are discrete or Gaussian with
+            scale one.
         model: Its coordinates.
         most: The rows of the largest batch, or its chains if they are more.
+
+    Attributes:
+        scale_gradients: For each Gaussian weight row, the last update's gradient in its log scale.
     """
 
     _FEWEST_IN_LANES = 32  # the lanes' tables are made again at each update
@@ -36,6 +41,7 @@ class Learner(NumbaChains):
             layer.side = layer.side._replace(weight=new_tiles(dtype, *own))
         self._statistic = zeros(dtype, 2 * most, self._visible.side.state.shape[1])
         self._h, self._field = zeros(dtype, 2, 2 * most, self._hidden.side.state.shape[1])
+        self.scale_gradients = zeros(dtype, shape[0] if gaussian_rows(machine.visible) else 0)
         self._shapes: dict[tuple[int, int], tuple[Work, Plan]] = {}
         self._work, self._plan = self._allocate(0, 0)
         self._launch(WEIGHT, Rule(0.0))
@@ -54,6 +60,14 @@ class Learner(NumbaChains):
     def visible(self) -> Tensor:
         """Where the last update's chains ended."""
         return self._visible.current()
+
+    def current(self) -> Machine:
+        """The machine after the last update."""
+        visible, hidden = (
+            own.layer.replace(bias=torch.from_numpy(own.side.setting[0, NATURAL, : own.layer.width]))
+            for own in (self._visible, self._hidden)
+        )
+        return Machine(visible, hidden, torch.from_numpy(self._model.weight).view_as(self.machine.weight))
 
     def _launch(self, phase: int, rule: Rule) -> None:
         v, h, work = self._visible.side, self._hidden.side, self._work
@@ -89,6 +103,7 @@ class Learner(NumbaChains):
             zeros(dtype, workers * BLOCK, length),
             zeros(dtype, workers * BLOCK, width),
             zeros(dtype, workers, BLOCK * width + 2 * TILE),
+            self.scale_gradients,
         )
         return work, new_plan(workers, max(length, self._statistic.shape[1]), signs.dtype)
 

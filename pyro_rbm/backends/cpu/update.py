@@ -10,10 +10,10 @@ import numba
 import numpy as np
 
 from .families import sigmoid
-from .launch import inline, inner, kernel, team
+from .launch import cached, inline, inner, kernel, team
 from .packing import pack_band
 from .products import BLOCK, TILE, blocks, dot, multiply, plan_afresh, transpose
-from .simd import LANES, fma, full_like, load, load_wide, store
+from .simd import LANES, fma, full_like, load, load_wide, store, total
 from .sweep import NATURAL
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # Adam's
@@ -62,6 +62,7 @@ class Work(NamedTuple):
     columns: Any  # (workers × BLOCK, padded rows) columns of `statistic`
     products: Any  # (workers × BLOCK, padded hidden)
     scratch: Any  # (workers, BLOCK × padded hidden + 2 × TILE)
+    scales: Any  # (visible,) for the gradient of each log scale, if the statistic is value / scale; or empty
 
 
 @inner
@@ -80,6 +81,12 @@ def _descend(value: Any, first: Any, second: Any, at: int, gradient: Any, decay:
         square = second[i] + real(1 - BETAS[1]) * (slope * slope - second[i])
         first[i], second[i] = mean, square
         value[i] -= rate * mean / (np.sqrt(square) * gain + real(EPSILON))
+
+
+@cached
+def descend(value: Any, first: Any, second: Any, gradient: Any, rule: Any) -> None:
+    """Step a parameter that the kernel only finds the gradient of."""
+    _descend(value, first, second, 0, gradient, 0.0, rule)
 
 
 @inner
@@ -112,17 +119,35 @@ def _hidden_layer(start: int, stop: int, bias: Any, model: Any, work: Any, rule:
     _descend(model.hidden, model.hidden_first, model.hidden_second, start, slopes, 0.0, rule)
 
 
+@inline
+def _scale_gradient(unit: int, row: int, up: Any, work: Any) -> float:
+    """Minus the signed sum of t², and of t times the weights' field. It leaves out the bias's field."""
+    sums, columns, products = full_like(load(work.signs, 0), 0), work.columns[row], work.products[row]
+    for j in range(0, len(columns), LANES):
+        sums = fma(load(columns, j) * load(columns, j), load(work.signs, j), sums)
+    for j in range(0, len(products), LANES):
+        sums = fma(load(up[j // TILE, unit], j % TILE), load(products, j), sums)
+    return -total(sums)
+
+
 @inner
-def _visible_block(top: int, count: int, model: Any, work: Any, rule: Any, plan: Any, worker: int) -> None:
+def _visible_block(
+    top: int, count: int, up: Any, model: Any, work: Any, rule: Any, plan: Any, worker: int
+) -> None:
     """Step the weights and biases of up to BLOCK visible units."""
     (rows, stride), length, width = work.statistic.shape, work.columns.shape[1], len(model.hidden)
     mine, slopes = worker * BLOCK, work.scratch[worker]
     transpose(work.statistic, top, stride, work.columns, mine * length, length, rows, count)
     for i in range(count):
         plan_afresh(plan, worker, i, work.columns, mine + i, rows)
-        slopes[i] = -dot(work.columns, (mine + i) * length, work.signs, 0, length)
-    _descend(model.visible, model.visible_first, model.visible_second, top, slopes[:count], 0.0, rule)
     multiply(plan, worker, work.columns, mine, count, work.signed, work.products, mine)
+    for i in range(count):
+        slopes[i] = -dot(work.columns, (mine + i) * length, work.signs, 0, length)
+        if len(work.scales):
+            work.scales[top + i] = (
+                _scale_gradient(top + i, mine + i, up, work) - model.visible[top + i] * slopes[i]
+            )
+    _descend(model.visible, model.visible_first, model.visible_second, top, slopes[:count], 0.0, rule)
     for i in range(count):  # the offset comes off here, since it would make sparse rows dense
         for j in range(0, width, LANES):
             product = load(work.products[mine + i], j)
@@ -147,7 +172,7 @@ def _band(band: int, sides: Any, model: Any, work: Any, rule: Any, plan: Any, wo
     (up, down, bias), width, scratch = sides, len(model.hidden), work.scratch[worker]
     top, bottom = band * TILE, min((band + 1) * TILE, len(model.visible))
     for first in range(top, bottom if work.chains else top, BLOCK):
-        _visible_block(first, min(BLOCK, bottom - first), model, work, rule, plan, worker)
+        _visible_block(first, min(BLOCK, bottom - first), up, model, work, rule, plan, worker)
     pack_band(model.weight, band, up, down)
     store(scratch, 0, _weighed(down[band], work.hidden[SHIFT], 0, width))
     store(scratch, TILE, _weighed(down[band], model.hidden_offset, 0, width))
