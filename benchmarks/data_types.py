@@ -69,9 +69,7 @@ def errors(truth: pd.DataFrame, filled: pd.DataFrame, hidden: pd.DataFrame) -> l
 def tables(folder: Path, seeds: range = range(10)) -> None:
     frames = {
         "penguins": pd.read_csv(folder / "tabular/penguins.csv").astype({"year": "category"}),
-        "house votes": pd.read_csv(
-            folder / "tabular/house-votes-84.data", header=None, na_values="?"
-        ).add_prefix("x"),
+        "house votes": pd.read_csv(folder / "tabular/house-votes-84.data", na_values="?"),
     }
 
     def rows() -> Iterator[list]:

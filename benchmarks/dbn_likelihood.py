@@ -1,7 +1,6 @@
-"""The likelihood bound of two-layer DBNs on the fixed binarised MNIST, and a grid of samples."""
+"""The likelihood bound of a 784-200-800 DBN on the fixed binarised MNIST, and a grid of its samples."""
 
 import copy
-from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import pyro
@@ -13,22 +12,8 @@ from .dbn_common import cached
 
 SHARED = {"method": PCD(10, restart=0.002), "progress": False}
 GRID = (8, 16)
-
-
-class Recipe(NamedTuple):
-    """The top layer's size, the (updates, rate, weight decay) of each stage, and the sweeps of annealing."""
-
-    top: int
-    first: tuple[int, float, float]
-    second: tuple[int, float, float]
-    up_down: tuple[int, float, float]
-    sweeps: int
-
-
-RECIPES = {
-    200: Recipe(800, (20_000, 6e-3, 1e-4), (12_000, 3e-3, 1e-4), (10_000, 1.5e-3, 1e-4), 64_000),
-    500: Recipe(1000, (60_000, 3e-3, 2e-4), (10_000, 1e-3, 1e-4), (5000, 3e-4, 1e-4), 32_000),
-}
+# The (updates, learning rate, weight decay) of each stage.
+FIRST, SECOND, UP_DOWN = (20_000, 6e-3, 1e-4), (12_000, 3e-3, 1e-4), (10_000, 1.5e-3, 1e-4)
 
 
 def trained(model, train, rows, stage, **options):
@@ -37,16 +22,11 @@ def trained(model, train, rows, stage, **options):
     return model
 
 
-def models(width, rows):
-    recipe = RECIPES[width]
-    first = cached(f"mnist_{width}", lambda: trained(RBM(784, width), fit, rows, recipe.first))
-    stacked, layers = DBN.from_rbms([first, RBM(width, recipe.top)]), [None, {"transpose": True}]
-    greedy = cached(f"dbn_{width}_greedy", lambda: trained(stacked, fit, rows, recipe.second, layers=layers))
-    return (
-        first,
-        greedy,
-        cached(f"dbn_{width}_up_down", lambda: trained(greedy, up_down, rows, recipe.up_down)),
-    )
+def models(rows):
+    first = cached("mnist_200", lambda: trained(RBM(784, 200), fit, rows, FIRST))
+    stacked, layers = DBN.from_rbms([first, RBM(200, 800)]), [None, {"transpose": True}]
+    greedy = cached("dbn_greedy", lambda: trained(stacked, fit, rows, SECOND, layers=layers))
+    return first, greedy, cached("dbn_up_down", lambda: trained(greedy, up_down, rows, UP_DOWN))
 
 
 def cell(estimate):
@@ -62,26 +42,24 @@ def scores(first, greedy, tuned, held_out, effort):
         yield name, *(cell(stack.bound(rows, log_z, samples)) for samples in (1, 100))
 
 
-def draw_grid(dbn, name):
+def draw_grid(dbn):
     pyro.set_rng_seed(0)
     images = sample(dbn, GRID[0] * GRID[1], sweeps=10_000, progress=False)
     sheet = images.view(*GRID, 28, 28).transpose(1, 2).reshape(28 * GRID[0], -1)
-    plt.imsave(PICTURES / name, sheet.repeat_interleave(2, 0).repeat_interleave(2, 1), cmap="binary")
+    plt.imsave(
+        PICTURES / "dbn_samples.png", sheet.repeat_interleave(2, 0).repeat_interleave(2, 1), cmap="binary"
+    )
 
 
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--split", choices=["valid", "test"], default="test")
-    arguments.add_argument("--widths", type=int, nargs="+", choices=RECIPES, default=list(RECIPES))
     options = arguments.parse_args()
     data = binarized_mnist(options.data)
-    for width in options.widths:
-        first, greedy, tuned = models(width, data["train"])
-        header = [f"784-{width}-{RECIPES[width].top}", "1 sample a row", "100 samples a row"]
-        table(
-            header, scores(first, greedy, tuned, data[options.split], AIS(max_sweeps=RECIPES[width].sweeps))
-        )
-        draw_grid(tuned, f"dbn_{width}_samples.png")
+    first, greedy, tuned = models(data["train"])
+    rows = scores(first, greedy, tuned, data[options.split], AIS(max_sweeps=64_000))
+    table(["784-200-800", "1 sample a row", "100 samples a row"], rows)
+    draw_grid(tuned)
 
 
 if __name__ == "__main__":

@@ -107,8 +107,9 @@ class FitOptions:
             or min(max(int(1.2 * rows), 4000), 60_000, affordable)
         )
         # Adam moves all of a unit's weights at once, and Gaussian inputs are dense, so many of them need a low rate.
+        # A long run needs no haste, and a high rate would only strand it in a worse local maximum.
         real = len(gaussian_rows(machine.visible))
-        rate = min(0.08 / math.sqrt(machine.hidden.width), 0.05 / math.sqrt(real + 1), 0.02)
+        rate = min(0.08 / machine.hidden.width**0.5, 0.05 / (real + 1) ** 0.5, 2 / updates**0.5, 0.02)
         return replace(
             self,
             method=self.method or Redrawn(every=max(updates // 200, 25)),
