@@ -38,7 +38,7 @@ class Bench:
         if trained and self.data:
             v = pr.gibbs(rbm, self.rows(1000).repeat(chains // 1000 + 1, 1)[:chains], 10)[0]
         work = chains * (rbm.weight.numel() + 20_000)
-        return Case(rbm, v, self.sized(1000 if work < 2**30 else 100, min(max(2**33 // work, 20), 2000), 10))
+        return Case(rbm, v, self.sized(1000 if work < 2**30 else 100, min(max(2**35 // work, 20), 2000), 10))
 
     def rows(self, count: int) -> torch.Tensor:
         rows = binarized_mnist(self.data)["train"][:count] if self.data else torch.rand(count, 784) < 0.13

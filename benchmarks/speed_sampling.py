@@ -93,6 +93,7 @@ def sweeps(bench: Bench) -> None:
                 yield [
                     f"{'trained ' * bool(trained and bench.data)}{visible}×{hidden}",
                     f"{chains:,}",
+                    f"{case.steps:,}",
                     *cells,
                 ]
 
@@ -100,6 +101,7 @@ def sweeps(bench: Bench) -> None:
         [
             "A sweep of",
             "Chains",
+            "Sweeps a call",
             *OURS,
             "products",
             *(name for group in groups for name in (*group, "Ratio")),

@@ -134,6 +134,17 @@ def test_the_table_of_log_normalizers(family):
     )
 
 
+@pytest.mark.parametrize("spread", [1, 40, 400])
+def test_the_table_of_many_bits_does_not_overflow(spread):
+    layer = BernoulliLayer(300).replace(bias=torch.randn(300).double())
+    first, second = (spread * torch.randn(count, 300).double() for count in (9, 20))
+    first[0], second[0] = first.max(), second.max()
+    expected = layer.log_normalizer(first[:, None] + second)
+    torch.testing.assert_close(
+        cpu.NumbaChains.log_normalizers(layer, first, second), expected, rtol=1e-13, atol=0
+    )
+
+
 def test_records_stay_in_place_past_two_to_the_31_elements():
     pattern = torch.rand(64, 1024) < 0.5  # a row of saturated biases for each chain
     machine = RBM(1024, 1).machine()

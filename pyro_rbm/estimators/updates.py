@@ -81,14 +81,13 @@ class _Binary:
             [(x, x, x) for x in machine.tensors().values()], no_visible, no_hidden, no_visible
         )
         self._learner = Learner(machine, plain, max(batch_size, len(v)))
-        self._rule, self._v = Rule(float(rate)), v
+        self._rule, self._starts = Rule(float(rate)), iter([v])
 
     def step(self, batch: Tensor) -> None:
-        self._learner.update(batch, self._v, 1, self._rule)
-        self._v = self._learner.visible()
+        self._learner.update(batch, next(self._starts, None), 1, self._rule)
 
     def state(self) -> tuple[Machine, Tensor]:
-        return self._machine, self._v
+        return self._machine, self._learner.visible()
 
 
 class _Gaussian:

@@ -79,7 +79,8 @@ class Layer(ABC):
 
     def statistic(self, x: Tensor) -> Tensor:
         """$t(x)$, the quantity that the weights couple."""
-        return x.to(self.bias.dtype)
+        dtype = self.bias.dtype
+        return x if x.dtype == dtype else x.to(dtype)  # a call of `to` costs more than the test
 
     def value(self, statistic: Tensor) -> Tensor:
         """The inverse of `statistic`. It also turns a mean statistic into a point estimate."""

@@ -103,9 +103,9 @@ class Redrawn(PCD):
     """Persistent chains that are replaced by fresh draws every `every` updates. This is the default.
 
     Chains that have stopped crossing between modes tell training nothing about the modes' weights, which then
-    drift by tens of nats or far more. Fresh draws weigh the modes rightly. They are exact if the model is small. Otherwise
-    they are annealed from each cluster of the data and resampled, in at most 800 sweeps. If those draws are
-    poor, and the chains are not in surely the wrong modes, the chains carry on and the next attempt waits longer.
+    drift by tens of nats or far more. Fresh draws weigh the modes rightly. They are exact if the model is small.
+    Otherwise they are annealed from each cluster of the data and resampled, in at most 800 sweeps. If those draws
+    are poor, and the chains are not surely in the wrong modes, the chains carry on and the next attempt waits longer.
     """
 
     k: int = 10

@@ -11,7 +11,7 @@ from ...machine import Machine
 from ...randomness import new_seed
 from ..base import NO_CLAMP, Base, Chains, Clamp, Record
 from ..units import not_compiled
-from . import families, lanes, products
+from . import enumeration, families, lanes, products
 from .launch import launch, workers_for
 from .packing import pack
 from .products import aligned, new_plan, zeros
@@ -192,4 +192,4 @@ class NumbaChains(Chains):
             return rows @ matrix
         return products.product(rows, matrix)
 
-    log_normalizers = staticmethod(families.log_normalizers)
+    log_normalizers = staticmethod(enumeration.log_normalizers)

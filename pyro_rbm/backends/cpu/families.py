@@ -4,14 +4,12 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...layers import GaussianLayer, Layer
 from ..units import BERNOULLI, CATEGORICAL, GAUSSIAN, SPIN, Units, units
-from .launch import inline, inner, kernel, launch, team, workers_for
+from .launch import inline, inner
 from .products import aligned, padded
 from .simd import (
     LANES,
@@ -176,34 +174,3 @@ def _categorical_log_normalizer(spans: Any, row: Any, weights: int) -> float:
         if product > 1e250:
             result, product = result + np.log(product), 1.0
     return row.dtype.type(result + np.log(product))
-
-
-@kernel
-def _table(worker: int, workers: int, family: Any, first: Any, second: Any, out: Any, scratch: Any) -> None:
-    row, width = scratch[worker], first.shape[1]
-    for i in range(len(first) * worker // workers, len(first) * (worker + 1) // workers):
-        for j in range(len(second)):
-            out[i, j] = log_normalizer(family, first, i * width, second, j * width, row)
-
-
-@team
-def _table_together(workers: int, family: Any, first: Any, second: Any, out: Any, scratch: Any) -> None:
-    for worker in numba.prange(workers):
-        _table(np.intp(worker), workers, family, first, second, out, scratch)
-
-
-def log_normalizers(layer: Layer, first: Tensor, second: Tensor) -> Tensor:
-    """As `Chains.log_normalizers`: `first[i]` joins the bias, and `second[j]` is the field."""
-    rows, out = family(layer), first.new_empty(len(first), len(second))
-    width = len(rows.kinds)
-    arrays = [
-        torch.nn.functional.pad(x, (0, width - layer.width)).contiguous().numpy()
-        for x in (layer.natural + first, second)
-    ]
-    workers = workers_for(len(first), 4 * out.numel() * width)
-    scratch = aligned(first.dtype, workers, 2 * width + 2 * LANES)
-    launch(_table, _table_together, workers, rows, *arrays, out.numpy(), scratch)
-    if has.py_func(rows.present, GAUSSIAN):
-        pieces = zip(layer.parts, first.split([part.width for part in layer.parts], -1))
-        out += sum(part.log_normalizer(f) for part, f in pieces if isinstance(part, GaussianLayer))[:, None]  # type: ignore[index]
-    return out

@@ -53,8 +53,11 @@ def team(function: Callable[..., Any]) -> Any:
 
 
 def workers_for(tasks: int, work: float) -> int:
-    allowed = 1 if _forked else min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    return max(min(allowed, tasks, int(work // _WORTH_A_THREAD)), 1)
+    if _forked or work < 2 * _WORTH_A_THREAD:
+        return 1
+    return max(
+        min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, tasks, int(work // _WORTH_A_THREAD)), 1
+    )
 
 
 def launch(alone: Any, together: Any, workers: int, *arguments: Any) -> None:

@@ -46,12 +46,17 @@ class Learner(NumbaChains):
         self._work, self._plan = self._allocate(0, 0)
         self._launch(WEIGHT, Rule(0.0))
 
-    def update(self, data: Tensor, starts: Tensor, sweeps: int, rule: Rule) -> None:
-        """Run chains from `starts`, and follow the data's mean gradient minus theirs."""
-        count, rows, layer = starts.shape[0], data.shape[0], self.machine.visible
+    def update(self, data: Tensor, starts: Tensor | None, sweeps: int, rule: Rule) -> None:
+        """Run chains from `starts`, or on from where they are, and follow the data's mean gradient minus theirs."""
+        count, rows, layer = (
+            self.count if starts is None else starts.shape[0],
+            data.shape[0],
+            self.machine.visible,
+        )
         if (count, count + rows) != (self._work.chains, len(self._work.field)):
             self._resize(count, rows)
-        self._statistic[:count, : layer.width] = layer.statistic(starts).numpy()
+        if starts is not None:
+            self._statistic[:count, : layer.width] = layer.statistic(starts).numpy()
         self._statistic[count : count + rows, : layer.width] = layer.statistic(data).numpy()
         self._seed, self._step = new_seed(), 0
         self.run(sweeps)

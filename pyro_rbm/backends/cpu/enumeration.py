@@ -1,0 +1,76 @@
+"""The inner loop of enumeration: the log-normaliser at every sum of two fields."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...layers import BernoulliLayer, GaussianLayer, Layer
+from .families import family, log_normalizer
+from .launch import inline, kernel, launch, team, workers_for
+from .products import aligned, padded
+from .simd import LANES, fma, full_like, load, log, total
+
+_LOG_LARGEST = 700  # of a float64
+
+
+@inline
+def _from_odds(first: Any, second: Any, run: int) -> float:
+    """The sum of log(1 + first × second), with a log for each `run` vectors of factors."""
+    sums = full_like(load(first, 0), 0)
+    for start in range(0, len(first), run * LANES):
+        factors = full_like(sums, 1)
+        for j in range(start, min(start + run * LANES, len(first)), LANES):
+            factors = factors * fma(load(first, j), load(second, j), 1.0)
+        sums = sums + log(factors)
+    return total(sums)
+
+
+@kernel
+def _table(
+    worker: int, workers: int, rows: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
+) -> None:
+    row, width = scratch[worker], first.shape[1]
+    for i in range(len(first) * worker // workers, len(first) * (worker + 1) // workers):
+        for j in range(len(second)):
+            if run:
+                out[i, j] = _from_odds(first[i], second[j], run)
+            else:
+                out[i, j] = log_normalizer(rows, first, i * width, second, j * width, row)
+
+
+@team
+def _table_together(
+    workers: int, rows: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
+) -> None:
+    for worker in numba.prange(workers):
+        _table(np.intp(worker), workers, rows, run, first, second, out, scratch)
+
+
+def _safe_run(layer: Layer, first: Tensor, second: Tensor) -> int:
+    """How many bits' factors 1 + exp(a) exp(b) can be multiplied without overflow, or 0 not to use them.
+
+    They spare an exponential for each pair of fields, which pays unless there are few pairs.
+    """
+    if type(layer) is not BernoulliLayer or min(len(first), len(second)) < 8:
+        return 0
+    largest = float((first.amax(0).clamp(min=0) + second.amax(0).clamp(min=0)).max()) + 1
+    return int(_LOG_LARGEST / largest) if largest < _LOG_LARGEST / 2 else 0
+
+
+def log_normalizers(layer: Layer, first: Tensor, second: Tensor) -> Tensor:
+    """As `Chains.log_normalizers`: `first[i]` joins the bias, and `second[j]` is the field."""
+    fields, width = [layer.natural + first, second], padded(layer.width)
+    if run := _safe_run(layer, *fields):
+        layer, fields = layer.map(Tensor.double), [x.double().exp() for x in fields]
+    arrays = [torch.nn.functional.pad(x, (0, width - layer.width)).contiguous().numpy() for x in fields]
+    out = fields[0].new_empty(len(first), len(second))
+    workers = workers_for(len(first), out.numel() * width)
+    scratch = aligned(out.dtype, workers, 2 * width + 2 * LANES)
+    launch(_table, _table_together, workers, family(layer), run, *arrays, out.numpy(), scratch)
+    for part, field in zip(layer.parts, first.split([part.width for part in layer.parts], -1)):
+        if isinstance(part, GaussianLayer):
+            out += part.log_normalizer(field)[:, None]
+    return out.to(first.dtype)
