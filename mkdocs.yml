@@ -6,6 +6,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+extra_css: [tables.css]
 hooks: [docs/mathml.py]
 markdown_extensions:
   - toc: {permalink: true}
