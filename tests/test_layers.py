@@ -112,3 +112,10 @@ def test_distributions_stand_for_layers():
 def test_a_bad_model_is_refused(build, message):
     with pytest.raises((ValueError, TypeError, MemoryError), match=message):
         build()
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_bits_may_be_booleans_or_integers(soft):
+    layer = BernoulliLayer(3)
+    assert layer.contains(torch.tensor([True, False, True]), soft).all()
+    assert layer.contains(torch.tensor([1, 2, -1]), soft).tolist() == [True, False, False]

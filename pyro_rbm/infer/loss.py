@@ -253,7 +253,7 @@ class _Completion(Messenger):
                 )
             msg["value"] = as_values(msg["value"], rbm.visible, ANYTHING, f"The value of site {name!r}")
         v = msg["value"]
-        if isinstance(v, Tensor) and v.sum().isnan():
+        if isinstance(v, Tensor) and v.isnan().any():
             self.incomplete[name], msg["value"] = v, v.nan_to_num()  # an energy's chains fill these in later
             if isinstance(rbm, RBMDistribution):
                 v, machine = v.expand(torch.broadcast_shapes(v.shape, rbm.shape())), rbm.machine.detach()

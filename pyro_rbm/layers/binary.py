@@ -45,6 +45,7 @@ class BernoulliLayer(Layer):
         return (1 - torch.rand_like(probability)).le_(probability)  # (0, 1]: never draws the impossible
 
     def contains(self, x: Tensor, soft: bool = False) -> Tensor:
+        x = x if x.is_floating_point() else x.float()
         excess = x.clamp(0, 1) - x if soft else torch.addcmul(x, x, x, value=-1)
         return ~excess.bool()  # several times faster than comparisons
 

@@ -68,6 +68,10 @@ def _standardized(data: Any, samples: Any) -> tuple[Any, Any]:
     """Two tables as numbers: labels one-hot, each column in units of the data's spread, and gaps at its mean."""
     import pandas as pd
 
+    if data.columns.intersection(samples.columns).empty:
+        raise ValueError(
+            "data and samples have no column in common. Tables are matched by name, so rename them."
+        )
     both = pd.get_dummies(pd.concat([data, samples], join="inner")).astype(float)
     real = both[: len(data)]
     scores = ((both - real.mean()) / real.std().where(real.std() > 0)).fillna(0).to_numpy()

@@ -97,6 +97,7 @@ def test_the_landscape_shows_every_state_once():
         (lambda: plots.history(History()), "no measurements"),
         (lambda: plots.energy_landscape(RBM(784, 5)), "principal_components"),
         (lambda: plots.principal_components(torch.rand(9, 3), torch.rand(9, 4)), "same units"),
+        (lambda: plots.principal_components(pd.DataFrame({"a": [1]}), pd.DataFrame({"b": [1]})), "in common"),
         (lambda: plots.film_strip(finished(RBM(4, 2), save_params=["h"])), "site="),
     ],
 )
