@@ -15,11 +15,11 @@ from .dbn_common import cached
 
 SIZES = [784, 500, 500, 2000]
 TUNING_ROWS = 50_000
-# labels: (epochs of a trial, epochs of a run, runs, batch size, learning rates to try)
+# labels: (epochs of a trial, epochs of a run, runs, learning rates to try)
 BUDGETS = {
-    60_000: (15, 80, 1, 100, (3e-3, 6e-3)),
-    1000: (40, 40, 3, 100, (1e-3, 3e-3, 1e-2)),
-    100: (200, 200, 3, 100, (3e-4, 1e-3, 3e-3)),
+    60_000: (15, 80, 1, (3e-3, 6e-3)),
+    1000: (40, 40, 3, (1e-3, 3e-3, 1e-2)),
+    100: (200, 200, 3, (3e-4, 1e-3, 3e-3)),
 }
 
 
@@ -62,13 +62,13 @@ def rows(dbn, mnist, counts):
     training, test = mnist[:2], mnist[2:]
     tuning, validation = [x[:TUNING_ROWS] for x in training], [x[TUNING_ROWS:] for x in training]
     for count in counts:
-        trial, epochs, runs, batch_size, rates = BUDGETS[count]
+        trial, epochs, runs, rates = BUDGETS[count]
         for pretrained in (True, False):
 
-            def run(seed, rate, epochs, *splits, pretrained=pretrained, count=count, size=batch_size):
+            def run(seed, rate, epochs, *splits, pretrained=pretrained, count=count):
                 pyro.set_rng_seed(seed)
                 net = network(dbn, pretrained)
-                return error(net, *splits, count, seed, learning_rate=rate, epochs=epochs, batch_size=size)
+                return error(net, *splits, count, seed, learning_rate=rate, epochs=epochs)
 
             trials = {rate: run(0, rate, trial, tuning, validation) for rate in rates}
             best = min(trials, key=trials.get)

@@ -68,10 +68,8 @@ def impute(
                 f"{family.__name__} has its own statistic, so means need its inverse. Define value(), or draw."
             )
 
-    incomplete, gaps = (
-        filled.isnan().any(1).nonzero()[:, 0],
-        Gaps(machine) if sums_over_gaps(machine) else None,
-    )
+    incomplete = filled.isnan().any(1).nonzero()[:, 0]
+    gaps = Gaps(machine) if len(incomplete) and sums_over_gaps(machine) else None
     step = gaps.rows_at_once if gaps else max(2**19 // visible.width, 1)
     with progress_bar(len(incomplete), "Imputing", "rows", progress) as bar:
         for index in filter(len, incomplete.split(step)):

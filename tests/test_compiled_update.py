@@ -7,6 +7,7 @@ from oracle import FAMILIES, SIGNIFICANCE, Truth, p_value, random_rbm
 from pyro_rbm import CD, PCD, RBM, CategoricalLayer, GaussianLayer, SpinLayer, Tempered, fit
 from pyro_rbm.data.arrays import ANYTHING
 from pyro_rbm.distributed import Team
+from pyro_rbm.estimators.updates import _Binary
 from pyro_rbm.training import trainer
 from pyro_rbm.training.batches import moments_of
 from pyro_rbm.training.options import FitOptions
@@ -82,6 +83,18 @@ def test_its_chains_follow_the_gibbs_transition(updates):
     assert (
         p_value(torch.cat(ends), truth.v, laws[0]) > SIGNIFICANCE > p_value(torch.cat(ends), truth.v, laws[1])
     )
+
+
+@pytest.mark.parametrize("updates", [1, 2])
+def test_the_transformers_chains_carry_on_between_updates(updates):
+    rbm = random_rbm(5, 3, 1.5)
+    truth = Truth(rbm)
+    learner = _Binary(rbm.machine(), torch.tensor(truth.v[2]).float().expand(20_001, 5), 0.0, 1)
+    for _ in range(updates):
+        learner.step(torch.zeros(1, 5))
+    laws = [torch.tensor(truth.transition()).matrix_power(n)[2].numpy() for n in (updates, updates + 1)]
+    v = learner.state()[1]
+    assert p_value(v, truth.v, laws[0]) > SIGNIFICANCE > p_value(v, truth.v, laws[1])
 
 
 def test_the_number_of_threads_changes_nothing(monkeypatch):

@@ -26,7 +26,7 @@ class Gaps:
     r"""Given $h$ the visible units are independent, so $p(v_o, h) = p(h) \prod_{i \in o} p(v_i \mid h)$.
 
     Each factor is its value at one reference row, times a ratio whose log is linear in the field. So all rows
-    and hidden states together take two matrix products, whatever the patterns of the gaps.
+    and hidden states together take one matrix product, whatever the patterns of the gaps.
 
     Attributes:
         rows_at_once: How many rows a call should pass, to bound its memory.
@@ -37,7 +37,7 @@ class Gaps:
         self._fields, self._zero = machine.visible_field(states), torch.zeros_like(machine.visible.bias)
         with torch.no_grad(), seeded(0, self._zero.device):
             self._reference = self._layer.draw(self._zero)
-        self._at_reference = self._log_probs(self._reference, self._fields)
+        self._terms = torch.cat([self._log_probs(self._reference, self._fields), self._fields], 1)
         self._prior = self._layer.log_normalizer(self._fields) - machine.hidden.energy(states)
         self.rows_at_once = max(_HELD // max(self._fields.shape), 1)
 
@@ -49,11 +49,8 @@ class Gaps:
         """(rows, states) log Z p(known units, h), up to a term of each row; and the rows with their gaps filled."""
         filled = torch.where(v.isnan(), self._reference, v)
         change = self._layer.statistic(filled) - self._layer.statistic(self._reference)
-        left, right = (
-            torch.cat([(~v.isnan()).to(v), change], 1),
-            torch.cat([self._at_reference, self._fields], 1),
-        )
-        return torch.addmm(self._prior, left, right.T), filled
+        factors = torch.cat([(~v.isnan()).to(v), change], 1)
+        return torch.addmm(self._prior, factors, self._terms.T), filled
 
     def free_energy(self, v: Tensor) -> Tensor:
         """-log Z p(the known units of each row)."""

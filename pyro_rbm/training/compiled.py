@@ -70,10 +70,8 @@ class CompiledStep:
 
         self._kernels, self._new_learner = update, learner.Learner
         self._optimizer, self._options, self._missing = optimizer, options, missing
-        tensors, self._standard = (
-            parameters.tensors,
-            _Standard(parameters.anchor("visible", parameters.tensors)),
-        )
+        tensors = parameters.tensors
+        self._standard = _Standard(parameters.anchor("visible", tensors))
         self._machine = Machine(self._standard.layer, parameters.anchor("hidden", tensors), tensors["weight"])
         for tensor in tensors.values():  # what Adam's first step would make
             fresh = {"exp_avg": torch.zeros_like(tensor), "exp_avg_sq": torch.zeros_like(tensor)}

@@ -31,9 +31,8 @@ class Learner(NumbaChains):
     _FEWEST_IN_LANES = 32  # the lanes' tables are made again at each update
 
     def __init__(self, machine: Machine, model: Coordinates, most: int) -> None:
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # a resumed run makes its learner at another point of the stream
+        # A resumed run makes its learner at another point of the random stream, so this takes nothing from it.
+        with torch.random.fork_rng(devices=[]):
             super().__init__(machine, machine.weight.new_zeros(most, machine.visible.size))
         self.most, self._model, self._visible_field = most, model, self._visible.side.field
         shape, dtype = machine.weight.shape, machine.weight.dtype
@@ -48,11 +47,8 @@ class Learner(NumbaChains):
 
     def update(self, data: Tensor, starts: Tensor | None, sweeps: int, rule: Rule) -> None:
         """Run chains from `starts`, or on from where they are, and follow the data's mean gradient minus theirs."""
-        count, rows, layer = (
-            self.count if starts is None else starts.shape[0],
-            data.shape[0],
-            self.machine.visible,
-        )
+        count = self.count if starts is None else starts.shape[0]
+        rows, layer = data.shape[0], self.machine.visible
         if (count, count + rows) != (self._work.chains, len(self._work.field)):
             self._resize(count, rows)
         if starts is not None:

@@ -180,12 +180,16 @@ def multiply(
 
 
 @inner
-def plan_afresh(plan: Any, worker: int, row: int, values: Any, source: int, length: int) -> None:
-    """Plan a block's `row` as the whole product of `values[source]`."""
-    at, padded = source * values.shape[1], values.shape[1]
-    plan.rows[worker, row, COUNT], plan.rows[worker, row, ADD] = -1, 0
-    if not is_dense(count_terms(values, at, padded), length):
-        list_terms(plan, worker, row, values, at, padded)
+def multiply_afresh(
+    plan: Any, worker: int, values: Any, first: int, rows: int, matrix: Any, out: Any, row: int
+) -> None:
+    """`multiply`, with each row planned as its whole product."""
+    padded = values.shape[1]
+    for i in range(rows):
+        plan.rows[worker, i, COUNT], plan.rows[worker, i, ADD] = -1, 0
+        if not is_dense(count_terms(values, (first + i) * padded, padded), matrix.shape[1]):
+            list_terms(plan, worker, i, values, (first + i) * padded, padded)
+    multiply(plan, worker, values, first, rows, matrix, out, row)
 
 
 @inline
@@ -243,8 +247,7 @@ def _product(
                     target[j] = source[j]
             for k in range(length, len(target)):
                 target[k] = 0
-            plan_afresh(plan, worker, i, copy, mine + i, length)
-        multiply(plan, worker, copy, mine, count, matrix, out, first)
+        multiply_afresh(plan, worker, copy, mine, count, matrix, out, first)
 
 
 @team

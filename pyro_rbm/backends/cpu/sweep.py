@@ -16,7 +16,7 @@ from . import lanes
 from .families import Family, draw_bit, draw_categories, draw_normal, has, log_normalizer
 from .launch import inline, inner, kernel, team
 from .philox import GROUP, fill_uniform
-from .products import ADD, COUNT, blocks, dot, is_dense, list_terms, multiply, plan_afresh, transpose
+from .products import ADD, COUNT, blocks, dot, is_dense, list_terms, multiply, multiply_afresh, transpose
 from .simd import LANES, count_bits, fma, full_like, load, nonzero_bits, select, store, total
 
 _REFRESH = 128
@@ -256,9 +256,7 @@ def advance(worker: int, workers: int, visible: Any, hidden: Any, run: Any, scra
     for first in range(start, stop, step):
         count = min(step, stop - first)
         if run.step == 0:
-            for i in range(count):
-                plan_afresh(plan, worker, i, visible.state, first + i, visible.weight.shape[1])
-            multiply(plan, worker, visible.state, first, count, visible.weight, hidden.field, first)
+            multiply_afresh(plan, worker, visible.state, first, count, visible.weight, hidden.field, first)
         if visible.table.size:
             _in_lanes(visible, hidden, run, first, count, scratch[worker])
         else:

@@ -12,7 +12,7 @@ import numpy as np
 from .families import sigmoid
 from .launch import cached, inline, inner, kernel, team
 from .packing import pack_band
-from .products import BLOCK, TILE, blocks, dot, multiply, plan_afresh, transpose
+from .products import BLOCK, TILE, blocks, dot, multiply_afresh, transpose
 from .simd import LANES, fma, full_like, load, load_wide, store, total
 from .sweep import NATURAL
 
@@ -138,9 +138,7 @@ def _visible_block(
     (rows, stride), length, width = work.statistic.shape, work.columns.shape[1], len(model.hidden)
     mine, slopes = worker * BLOCK, work.scratch[worker]
     transpose(work.statistic, top, stride, work.columns, mine * length, length, rows, count)
-    for i in range(count):
-        plan_afresh(plan, worker, i, work.columns, mine + i, rows)
-    multiply(plan, worker, work.columns, mine, count, work.signed, work.products, mine)
+    multiply_afresh(plan, worker, work.columns, mine, count, work.signed, work.products, mine)
     for i in range(count):
         slopes[i] = -dot(work.columns, (mine + i) * length, work.signs, 0, length)
         if len(work.scales):
@@ -153,8 +151,8 @@ def _visible_block(
             product = load(work.products[mine + i], j)
             centred = fma(load(work.hidden[GRADIENT], j), -model.visible_offset[top + i], product)
             store(slopes, i * width + j, centred)
-    moments, slopes = (model.weight_first, model.weight_second), slopes[: count * width]
-    _descend(model.weight, moments[0], moments[1], top * width, slopes, rule.weight_decay, rule)
+    at, slopes = top * width, slopes[: count * width]
+    _descend(model.weight, model.weight_first, model.weight_second, at, slopes, rule.weight_decay, rule)
 
 
 @inline
@@ -204,9 +202,7 @@ def update(
         start, end, step = blocks(worker, workers, len(work.field) - work.chains)
         for first in range(work.chains + start, work.chains + end, step):
             count = min(step, work.chains + end - first)
-            for i in range(count):
-                plan_afresh(plan, worker, i, work.statistic, first + i, len(model.visible))
-            multiply(plan, worker, work.statistic, first, count, up, work.field, first)
+            multiply_afresh(plan, worker, work.statistic, first, count, up, work.field, first)
     if phase <= HIDDEN_LAYER < stop:
         vectors = (len(model.hidden) + LANES - 1) // LANES
         start, end = vectors * worker // workers * LANES, vectors * (worker + 1) // workers * LANES
