@@ -4,36 +4,36 @@ from importlib import import_module
 from types import ModuleType
 
 from . import datasets, plots
+from ._util.distributed import local
 from .api import fit, gibbs, log_likelihood, log_partition, pseudo_log_likelihood, sample
 from .backends import use_backend
 from .diagnostics.bridge import to_arviz
 from .diagnostics.coupling import CouplingBound, coupling_bound
 from .diagnostics.diagnose import diagnose
-from .diagnostics.exact import ExactMixing, exact_mixing
 from .diagnostics.report import Report
 from .diagnostics.rhat import nested_rhat
-from .distributed import local
-from .distribution import RBMDistribution
-from .infer.block_gibbs import BlockGibbs
-from .infer.evidence import evidence
-from .infer.gibbs_nuts import GibbsNUTS
-from .infer.loss import ContrastiveDivergence
-from .infer.parallel_tempering import ParallelTempering
-from .infer.vectorized import VectorizedMCMC
+from .diagnostics.transition_matrix import ExactMixing, exact_mixing
 from .layers import BernoulliLayer, CategoricalLayer, GaussianLayer, Layer, MixedLayer, SpinLayer
+from .mcmc.gibbs_kernel import BlockGibbs
+from .mcmc.gibbs_nuts import GibbsNUTS
+from .mcmc.tempering_kernel import ParallelTempering
+from .mcmc.vectorized import VectorizedMCMC
 from .models.dbn import DBN
+from .models.distribution import RBMDistribution
 from .models.rbm import RBM
 from .models.storage import load, save
 from .partition.ais import AIS
 from .partition.estimate import Estimate
 from .predict import classify, impute
 from .sampling.burn_in import NotConvergedError
-from .training.classifier import ClassifierOptions, fit_classifier
-from .training.exact import fit_exact
+from .tracing.evidence import evidence
+from .training.dbn.classifier import ClassifierOptions, fit_classifier
+from .training.dbn.up_down import up_down
+from .training.exact_optimizers import fit_exact
 from .training.history import History
 from .training.negative import CD, PCD, Redrawn, Tempered
 from .training.options import FitOptions
-from .training.up_down import up_down
+from .training.svi.loss import ContrastiveDivergence
 
 __all__ = [
     "AIS",

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from . import backends
+from ._util.checks import positive_count
+from ._util.distributed import Ranks
+from ._util.memory import require_memory
+from ._util.progress import progress_bar
 from .backends import Clamp, use_backend
+from .core.machine import Machine
 from .data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor
-from .distributed import Team
-from .distribution import RBMDistribution
-from .layers.base import positive_count
-from .machine import Machine
-from .memory import require_memory
 from .models.dbn import DBN
+from .models.distribution import RBMDistribution
 from .models.rbm import RBM, machine_of, rows_of, single_machine, unit_of, values_of
 from .partition.estimate import Estimate
 from .partition.exact import exact_draws, is_small
-from .partition.gaps import scorable
+from .partition.incomplete_rows import scorable
 from .partition.likelihood import mean_free_energy, pseudo_log_likelihoods
-from .partition.normalizer import Method, estimate_log_partition
-from .progress import progress_bar
+from .partition.normalizer import PartitionMethod, estimate_log_partition
 from .sampling.draws import gibbs_draws
 from .sampling.imputation import conditioned
+from .training.dbn.layerwise import fit_dbn
 from .training.history import History
-from .training.layerwise import fit_dbn
 from .training.loop import fit_rbm
 from .training.options import FitOptions
 
@@ -134,28 +134,28 @@ def sample(
     Raises:
         NotConvergedError: If the chains have not passed the test when its budget ends.
     """
-    count, team = positive_count(count, "count"), Team.current()
+    count, ranks = positive_count(count, "count"), Ranks.current()
     sweeps = None if sweeps is None else positive_count(sweeps, "sweeps")
-    share, progress = -(-count // team.size), progress and not team.rank
+    share, progress = -(-count // ranks.size), progress and not ranks.rank
     if isinstance(model, DBN):
         if given is not None:
             raise ValueError(
                 "given= takes an RBM. Condition a DBN with pyro.condition, and sample it with BlockGibbs."
             )
-        with team.own_stream(next(model.parameters()).device):
+        with ranks.own_stream(next(model.parameters()).device):
             v = model.draws(share, sweeps, progress, tempering, data)
-        return model.decode(team.join(v)[:count])
+        return model.decode(ranks.join(v)[:count])
     machine = single_machine(model)
     _require_chains(count, machine)
     row = None if given is None else _given_row(model, given, machine)
     machine = machine if row is None else conditioned(machine, row)
-    with team.own_stream(machine.weight.device):
+    with ranks.own_stream(machine.weight.device):
         if sweeps is None and is_small(machine):
             v = exact_draws(machine, share)
         else:
             starts = None if data is None else rows_of(model, data, SOFT).pick(max(share, 256))
             v = gibbs_draws(machine, share, sweeps, progress, tempering, starts)
-    v = team.join(v)[:count]
+    v = ranks.join(v)[:count]
     v = v if row is None else torch.where(row.isnan(), v, row)
     return model.decode(v) if isinstance(model, RBM) else v
 
@@ -177,7 +177,7 @@ def _given_row(model: RBM | RBMDistribution, given: Any, machine: Machine) -> Te
 
 
 def log_partition(
-    model: RBM | RBMDistribution, method: Method = "auto", *, data: Any = None, progress: bool = True
+    model: RBM | RBMDistribution, method: PartitionMethod = "auto", *, data: Any = None, progress: bool = True
 ) -> Estimate:
     r"""$\log Z = \log \sum_{v, h} \exp(-E(v, h) / T)$.
 
@@ -199,7 +199,7 @@ def log_partition(
 def log_likelihood(
     model: RBM | RBMDistribution | DBN,
     data: Any,
-    method: Method = "auto",
+    method: PartitionMethod = "auto",
     *,
     progress: bool = True,
     **options: Any,

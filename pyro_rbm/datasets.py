@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .layers.base import positive_count
-from .memory import require_memory
+from ._util.checks import positive_count
+from ._util.memory import require_memory
 
 _MNIST_TRAINING_ROWS = 60_000
 

@@ -4,20 +4,20 @@ from typing import Any
 
 import torch
 
-from .cache import once_per_machine
+from ._util.distributed import local
+from ._util.memory import require_memory
+from ._util.progress import progress_bar
+from ._util.randomness import seeded
+from .core.cache import once_per_machine
+from .core.machine import Machine
 from .data.arrays import ANYTHING, SOFT, check_values, is_frame
 from .data.rows import Rows
-from .distributed import local
-from .distribution import RBMDistribution
 from .layers import GaussianLayer, Layer
-from .machine import Machine
-from .memory import require_memory
+from .models.distribution import RBMDistribution
 from .models.rbm import RBM, rows_of, single_machine, unit_of
 from .partition.ais import AIS, explore
-from .partition.gaps import Gaps, sums_over_gaps
+from .partition.incomplete_rows import IncompleteRows, sums_over_gaps
 from .partition.likelihood import unit_conditional
-from .progress import progress_bar
-from .randomness import seeded
 from .sampling.imputation import by_annealing
 from .sampling.regions import Region
 
@@ -69,7 +69,7 @@ def impute(
             )
 
     incomplete = filled.isnan().any(1).nonzero()[:, 0]
-    gaps = Gaps(machine) if len(incomplete) and sums_over_gaps(machine) else None
+    gaps = IncompleteRows(machine) if len(incomplete) and sums_over_gaps(machine) else None
     step = gaps.rows_at_once if gaps else max(2**19 // visible.width, 1)
     with progress_bar(len(incomplete), "Imputing", "rows", progress) as bar:
         for index in filter(len, incomplete.split(step)):

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 from oracle import FAMILIES, SIGNIFICANCE, Truth, as_numpy, p_value, random_rbm
-from test_partition import two_modes
+from planted import two_modes
 
 from pyro_rbm import RBM, NotConvergedError, classify, fit, fit_exact, gibbs, impute, log_likelihood, sample
-from pyro_rbm.partition import gaps
+from pyro_rbm.partition import incomplete_rows
 from pyro_rbm.sampling import imputation
 
 NAN = float("nan")
@@ -14,7 +14,7 @@ NAN = float("nan")
 @pytest.fixture(params=["enumeration", "annealing"])
 def route(request, monkeypatch):
     if request.param == "annealing":
-        monkeypatch.setattr(gaps, "_ENUMERATED", 0)
+        monkeypatch.setattr(incomplete_rows, "_ENUMERATED", 0)
     return request.param
 
 
@@ -51,7 +51,7 @@ def test_modes_that_clamped_chains_cannot_cross_are_weighed_rightly(monkeypatch)
     rows[:, 1:], rows[0, 0] = NAN, NAN
     exact = impute(rbm, rows)
     assert 0.1 < exact[0, 1] < 0.45 or 0.55 < exact[0, 1] < 0.9
-    monkeypatch.setattr(gaps, "_ENUMERATED", 0)
+    monkeypatch.setattr(incomplete_rows, "_ENUMERATED", 0)
     assert (impute(rbm, rows) - exact).abs().max() < 4 * 0.01
     monkeypatch.setattr(imputation, "_BUDGET", 1000)
     with pytest.raises(NotConvergedError, match="larger tolerance"):

@@ -9,11 +9,23 @@ from importlib.util import find_spec
 
 from torch import Tensor
 
-from ..machine import Machine
-from .base import NO_CLAMP, Base, Chains, Clamp, Record
+from ..core.block_gibbs import NO_CLAMP, Base, Clamp
+from ..core.machine import Machine
+from .base import Chains, Record
 from .reference import ReferenceChains, observe
 
-__all__ = ["NO_CLAMP", "Base", "Chains", "Clamp", "Record", "choose", "observe", "start", "use_backend"]
+__all__ = [
+    "NO_CLAMP",
+    "Base",
+    "Chains",
+    "Clamp",
+    "Record",
+    "accelerated",
+    "choose",
+    "observe",
+    "start",
+    "use_backend",
+]
 
 _COMPILED = {"numba": (".cpu.chains", "NumbaChains"), "triton": (".cuda.chains", "TritonChains")}
 _BY_DEVICE = {"cpu": "numba", "cuda": "triton"}
@@ -62,6 +74,11 @@ def choose(machine: Machine) -> type[Chains]:
     raise RuntimeError(
         f"The {name} backend cannot run this model: {obstacle}. Use backend='auto' or 'reference'."
     )
+
+
+def accelerated(machine: Machine) -> Machine:
+    """The same machine, with the fastest products that its back end has."""
+    return choose(machine).accelerated(machine)
 
 
 def start(

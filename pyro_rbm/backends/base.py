@@ -2,34 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
-import torch
 from torch import Tensor
-from torch.autograd import Function
 
+from ..core.block_gibbs import NO_CLAMP, Base, Clamp
+from ..core.machine import Machine
 from ..layers import Layer
-from ..machine import Machine
 
-
-class Clamp(NamedTuple):
-    """Which units keep their starting values: boolean masks of shape (units,) or (chains, units)."""
-
-    visible: Tensor | None = None
-    hidden: Tensor | None = None
-
-
-class Base(NamedTuple):
-    r"""The fields $a$ that stand in for the coupling at $\beta = 0$, each of shape (width,) or (chains, width).
-
-    Annealing and tempering walk the path
-    $\log f_\beta = -e(v) - e(h) + \beta\, t(v)^\top W t(h) + (1 - \beta)\, a^\top t$, from independent
-    units to the model. Only the fields change along it, so it serves every unit family.
-    """
-
-    visible: Tensor
-    hidden: Tensor
+# Multiply-adds between two chances to press Ctrl-C, which is a few tenths of a second on one core.
+_STRETCH = 2**33
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,26 +34,6 @@ class Record:
     energies: bool = False
     slope: bool = False
     probes: tuple[Tensor, Tensor] | None = None
-
-
-NO_CLAMP = Clamp()
-
-
-class _Product(Function):
-    """A back end's product, which also serves the matrix's gradient: both have the sparse rows on the left."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, matrix: Tensor, product: Callable[..., Tensor]) -> Tensor:
-        ctx.save_for_backward(rows, matrix)
-        ctx.product = product
-        return product(rows.detach(), matrix.detach())
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        rows, matrix = ctx.saved_tensors
-        of_rows = upstream @ matrix.T if ctx.needs_input_grad[0] else None
-        again = torch.is_grad_enabled()  # a second derivative will be asked for
-        return of_rows, rows.T @ upstream if again else ctx.product(rows.detach().T, upstream.detach()), None
 
 
 class Chains(ABC):
@@ -100,11 +63,43 @@ class Chains(ABC):
         """Why this back end cannot run the machine, or None if it can."""
         return None
 
-    @abstractmethod
     def run(
-        self, sweeps: int, betas: Tensor | None = None, record: Record | None = None
+        self,
+        sweeps: int,
+        betas: Tensor | None = None,
+        record: Record | None = None,
+        advance: Callable[[int], object] = lambda sweeps: None,
     ) -> dict[str, Tensor]:
-        """Advance every chain. `betas` has shape (sweeps or 1, chains or 1) and is 1 by default."""
+        """Advance every chain. `betas` has shape (sweeps or 1, chains or 1) and is 1 by default.
+
+        Compiled code cannot be interrupted, so a long run is cut into stretches, and `advance` is told the
+        length of each. The cuts depend on sizes alone, so that a seed fixes the draws.
+        """
+        weight, every = self.machine.weight, record.every if record else sweeps + 1
+        work = self.count * (weight.numel() + 100 * sum(self.machine.weights.shape))
+        longest = max(_STRETCH * (1 if weight.is_cpu else 64) // work, 1)
+        if sweeps <= longest:
+            kept = self._run(sweeps, betas, record)
+            advance(sweeps)
+            return kept
+        kept, done = {}, 0
+        while done < sweeps:
+            # A stretch holds whole draws, or else it ends at or before the next one.
+            length = min(longest // every * every or min(longest, every - done % every), sweeps - done)
+            part = betas if betas is None or len(betas) == 1 else betas[done : done + length]
+            first, last = done // every, (done + length) // every
+            asked = replace(record, every=min(every, length)) if record and last > first else None
+            for name, draws in self._run(length, part, asked).items():
+                if name not in kept:
+                    kept[name] = draws.new_empty(self.count, sweeps // every, *draws.shape[2:])
+                kept[name][:, first:last] = draws
+            done += length
+            advance(length)
+        return kept
+
+    @abstractmethod
+    def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
+        """One stretch of `run`."""
 
     @abstractmethod
     def state(self) -> tuple[Tensor, Tensor]:
@@ -114,16 +109,12 @@ class Chains(ABC):
         """The field that the current v puts on the hidden layer."""
         return self.machine.hidden_field(self.state()[0])
 
-    # Two bulk operations that a back end may speed up. Autograd sees through neither.
+    # Two bulk operations that a back end may speed up.
 
     @staticmethod
-    def product(rows: Tensor, matrix: Tensor) -> Tensor:
-        """`rows @ matrix`, where `rows` may well be mostly zeros."""
-        return rows @ matrix
-
-    @classmethod
-    def differentiable_product(cls, rows: Tensor, matrix: Tensor) -> Tensor:
-        return _Product.apply(rows, matrix, cls.product)
+    def accelerated(machine: Machine) -> Machine:
+        """The same machine, with weights whose products are as fast as this back end can make them."""
+        return machine
 
     @staticmethod
     def log_normalizers(layer: Layer, first: Tensor, second: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""The textbook sweep in plain torch. It runs any layer on any device, and defines what the others do."""
+"""Chains that call the textbook sweep. They run any layer on any device, and define what the others do."""
 
 import torch
 from torch import Tensor
 
-from ..layers import Layer
-from ..machine import Machine
-from .base import NO_CLAMP, Base, Chains, Clamp, Record
+from ..core.block_gibbs import NO_CLAMP, Base, Clamp, sweep
+from ..core.machine import Machine
+from .base import Chains, Record
 
 
 class ReferenceChains(Chains):
@@ -23,22 +23,11 @@ class ReferenceChains(Chains):
         self.v = v.clone()
         self.h = v.new_zeros(len(v), machine.hidden.size) if h is None else h.clone()
 
-    def sweep(self, beta: Tensor | None) -> None:
-        """Draw h given v, then v given h."""
-        machine, (base_v, base_h) = self.machine, self.base or (None, None)
-        self.h = _redraw(
-            machine.hidden, machine.hidden_field(self.v), beta, base_h, self.clamp.hidden, self.h
-        )
-        self.v = _redraw(
-            machine.visible, machine.visible_field(self.h), beta, base_v, self.clamp.visible, self.v
-        )
-
-    def run(
-        self, sweeps: int, betas: Tensor | None = None, record: Record | None = None
-    ) -> dict[str, Tensor]:
+    def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         kept: dict[str, Tensor] = {}
         for step in range(sweeps):
-            self.sweep(None if betas is None else betas[step % len(betas), :, None])
+            beta = None if betas is None else betas[step % len(betas), :, None]
+            self.v, self.h = sweep(self.machine, self.v, self.h, self.clamp, beta, self.base)
             if record and (step + 1) % record.every == 0:
                 for name, value in observe(self.machine, self.v, self.h, self.base, record).items():
                     if name not in kept:
@@ -48,15 +37,6 @@ class ReferenceChains(Chains):
 
     def state(self) -> tuple[Tensor, Tensor]:
         return self.v, self.h
-
-
-def _redraw(
-    layer: Layer, field: Tensor, beta: Tensor | None, base: Tensor | None, clamp: Tensor | None, old: Tensor
-) -> Tensor:
-    if beta is not None:
-        field = beta * field if base is None else beta * field + (1 - beta) * base
-    new = layer.draw(field)
-    return new if clamp is None else torch.where(clamp, old, new)
 
 
 def observe(machine: Machine, v: Tensor, h: Tensor, base: Base | None, record: Record) -> dict[str, Tensor]:
@@ -71,7 +51,7 @@ def observe(machine: Machine, v: Tensor, h: Tensor, base: Base | None, record: R
         return seen
     t_v, t_h = visible.statistic(v), hidden.statistic(h)
     if record.energies or record.slope:
-        field = t_v @ machine.weight
+        field = machine.weights.upward(t_v)
         coupling = (field * t_h).sum(-1)
     if record.energies:
         own = visible.energy(v)

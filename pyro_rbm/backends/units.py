@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..core.machine import Machine
 from ..layers import BernoulliLayer, CategoricalLayer, GaussianLayer, Layer, SpinLayer
-from ..machine import Machine
 
 BERNOULLI, SPIN, GAUSSIAN, CATEGORICAL = range(4)
 # Looked up by exact type: a subclass may have changed the conditional.

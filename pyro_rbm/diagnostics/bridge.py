@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..infer.run import Group, Run
-from ..infer.site_series import Functions
+from ..mcmc.result import Group, MCMCResult
+from ..mcmc.site_series import Functions
 from ..sampling.convergence import FEWEST_DRAWS
 from .runs import run_of
 
@@ -35,7 +35,9 @@ def _array(values: Tensor) -> np.ndarray:
     return (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
 
 
-def _dataset(run: Run, variables: list[tuple[Group, str]], start: int, stop: int, compact: bool) -> Any:
+def _dataset(
+    run: MCMCResult, variables: list[tuple[Group, str]], start: int, stop: int, compact: bool
+) -> Any:
     import xarray
 
     arrays, coordinates = {}, {"chain": np.arange(run.chains), "draw": np.arange(stop - start)}

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._util.checks import positive_count
+from .._util.memory import require_memory
+from .._util.progress import progress_bar
+from ..core.machine import Machine
 from ..data.arrays import as_values
-from ..distribution import RBMDistribution
 from ..layers import Layer
-from ..layers.base import positive_count
-from ..machine import Machine
-from ..memory import require_memory
+from ..models.distribution import RBMDistribution
 from ..models.rbm import RBM, machine_of, rows_of
-from ..progress import progress_bar
 from ..sampling.starts import dispersed, settled
 from .report import counted, sweeps
 

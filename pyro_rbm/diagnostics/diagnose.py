@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..infer.run import Run, same_starts
-from ..infer.site_series import Functions, stacked
+from ..mcmc.result import MCMCResult, same_starts
+from ..mcmc.site_series import Functions, stacked
 from ..sampling.burn_in import BurnIn, burn_in_length
 from ..sampling.convergence import FEWEST_DRAWS, Findings, examine
 from . import wording
@@ -105,14 +105,14 @@ def _sit_apart(findings: Findings) -> bool:
     return bool((remembered & (findings.persistence > _APART)).any())
 
 
-def _settles_later(run: Run, start: int) -> bool:
+def _settles_later(run: MCMCResult, start: int) -> bool:
     """Whether the second half of the run passes, although the stretch from `start` does not."""
     half = run.length // 2
     enough = start < half <= run.length - FEWEST_DRAWS
     return enough and examine(stacked(run.series(half)), run.superchains).passed
 
 
-def _burn_in(run: Run) -> BurnIn:
+def _burn_in(run: MCMCResult) -> BurnIn:
     whole = [name for name in run.names("series") if not run.first("series", name)]
     return burn_in_length(stacked({name: run.joined("series", name, 0) for name in whole}))
 
@@ -124,7 +124,7 @@ def _began_together(mcmc: Any) -> bool:
     return bool(given) and (hasattr(mcmc.sampler, "workers") or not same_starts(given).any())
 
 
-def _row(values: Tensor, findings: Findings, column: int, run: Run) -> SeriesReport:
+def _row(values: Tensor, findings: Findings, column: int, run: MCMCResult) -> SeriesReport:
     rhat, ess = rhat_and_ess(values)
     return SeriesReport(
         mean=float(values.double().mean()),

@@ -10,19 +10,19 @@ from pyro.infer import MCMC
 from torch import Tensor
 
 from .. import backends
-from ..infer.machine_sampler import series_of, tiled
-from ..infer.run import Run
-from ..infer.sampler import Draws, Site, Target, VectorizedKernel
-from ..infer.site_series import Functions, evaluated, merged, site_series
-from ..infer.vectorized import VectorizedMCMC
 from ..layers import Layer
+from ..mcmc.machine_sampler import series_of, tiled
+from ..mcmc.result import MCMCResult
+from ..mcmc.sampler import Draws, Site, Target, VectorizedKernel
+from ..mcmc.site_series import Functions, evaluated, merged, site_series
+from ..mcmc.vectorized import VectorizedMCMC
 from ..sampling.burn_in import own_random_numbers
-from ..sampling.series import Watch
+from ..sampling.series import MonitoredSeries
 
 _HELD = 2**21  # units whose series are computed at once
 
 
-def run_of(mcmc: Any, series: Functions | None = None) -> Run:
+def run_of(mcmc: Any, series: Functions | None = None) -> MCMCResult:
     """The run of a `VectorizedMCMC` or of Pyro's `MCMC`, with the user's `series` computed from its sites."""
     if not isinstance(mcmc, MCMC):
         raise TypeError(
@@ -42,7 +42,7 @@ def run_of(mcmc: Any, series: Functions | None = None) -> Run:
     return replace(run, stretches=stretches)
 
 
-def _stock_run(mcmc: Any) -> Run:
+def _stock_run(mcmc: Any) -> MCMCResult:
     if mcmc._samples is None:
         raise RuntimeError("There are no draws yet. Call mcmc.run() first.")
     samples = {name: values.detach() for name, values in mcmc.get_samples(group_by_chain=True).items()}
@@ -72,7 +72,7 @@ def _stock_run(mcmc: Any) -> Run:
         stats["diverging"] = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool)
         for chain, found in enumerate(mcmc._diagnostics):
             stats["diverging"][chain, found["divergences"]] = True
-    run = Run(kernel, sites, torch.arange(mcmc.num_chains), dispersed=False, dropped=mcmc.warmup_steps)
+    run = MCMCResult(kernel, sites, torch.arange(mcmc.num_chains), dispersed=False, dropped=mcmc.warmup_steps)
     run.add(mcmc.num_samples, Draws(samples, series, stats), warmup=False)
     return run
 
@@ -101,7 +101,7 @@ def layer_values(target: Target, sites: dict[str, Tensor]) -> tuple[Tensor, Tens
 def _machine_series(target: Target, samples: dict[str, Tensor]) -> dict[str, Tensor]:
     """The series that a `MachineSampler` would have recorded."""
     chains, count = next(iter(samples.values())).shape[:2]
-    machine, watch = tiled(target, 1)[0], Watch(target.machine.detach(), target.clamp)
+    machine, watch = tiled(target, 1)[0], MonitoredSeries(target.machine.detach(), target.clamp)
     flat = {name: values.flatten(0, 1) for name, values in samples.items()}
     stride, parts = max(_HELD // (target.rows * sum(machine.weight.shape)), 1), []
     with own_random_numbers(machine.weight.device):

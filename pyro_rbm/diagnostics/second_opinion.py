@@ -6,10 +6,10 @@ import pyro
 import torch
 from torch import Tensor
 
-from ..infer.run import Run, shared_starts, stretch_length
-from ..infer.sampler import VectorizedKernel
-from ..infer.site_series import site_series, stacked
-from ..progress import progress_bar
+from .._util.progress import progress_bar
+from ..mcmc.result import MCMCResult, shared_starts, stretch_length
+from ..mcmc.sampler import VectorizedKernel
+from ..mcmc.site_series import site_series, stacked
 from ..sampling.burn_in import BUDGET, burn_in_length, own_random_numbers, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
 
@@ -34,7 +34,7 @@ class Opinion:
         return self.mixed and not self.differing and not self.slower
 
 
-def is_needed(run: Run) -> bool:
+def is_needed(run: MCMCResult) -> bool:
     enough = _ENOUGH_STARTS if run.kernel and run.kernel.target else _ENOUGH_GENERAL_STARTS
     return not run.dispersed or int(run.superchains.max()) + 1 < enough
 
@@ -46,7 +46,7 @@ def _mean_and_error(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return precise.mean((0, 1)), variance, variance * time / series[..., 0].numel()
 
 
-def _size(run: Run, kernel: VectorizedKernel) -> tuple[int, int]:
+def _size(run: MCMCResult, kernel: VectorizedKernel) -> tuple[int, int]:
     """The chains and the most steps of the check. Costly chains are fewer, and give up sooner."""
     if kernel.target is None:
         chains, factor = _FEWEST_CHAINS, 2
@@ -59,7 +59,9 @@ def _size(run: Run, kernel: VectorizedKernel) -> tuple[int, int]:
     return chains, min(budget, _MOST_BUDGET)
 
 
-def second_opinion(run: Run, kernel: VectorizedKernel, series: dict[str, Tensor], progress: bool) -> Opinion:
+def second_opinion(
+    run: MCMCResult, kernel: VectorizedKernel, series: dict[str, Tensor], progress: bool
+) -> Opinion:
     """Run fresh chains until they pass the test or a few times the run's length ends. Compare `series`."""
     chains, budget = _size(run, kernel)
     from_sites = kernel.target is None or "energy" not in series

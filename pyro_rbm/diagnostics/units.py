@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import ReferenceChains
-from ..infer.machine_sampler import tiled
-from ..infer.run import Run
-from ..infer.sampler import Target
+from ..mcmc.machine_sampler import tiled
+from ..mcmc.result import MCMCResult
+from ..mcmc.sampler import Target
 from ..sampling.burn_in import own_random_numbers
 from .runs import layer_values
 
@@ -31,7 +31,7 @@ class Units:
     not_finite: dict[str, list[int]] = field(default_factory=dict)
 
 
-def _moments(run: Run, name: str, start: int) -> tuple[Tensor, Tensor]:
+def _moments(run: MCMCResult, name: str, start: int) -> tuple[Tensor, Tensor]:
     """Each unit's variance, and the covariance over chains of its means in the first and last quarter."""
     quarter = max((run.length - start) // 4, 1)
     ends = (start, start + quarter, run.length - quarter, run.length)
@@ -55,7 +55,7 @@ def _moments(run: Run, name: str, start: int) -> tuple[Tensor, Tensor]:
     return squares / draws - (total / draws) ** 2, (product - first * last) / quarter**2
 
 
-def _changes(run: Run, target: Target) -> tuple[dict[str, Tensor], int]:
+def _changes(run: MCMCResult, target: Target) -> tuple[dict[str, Tensor], int]:
     """Each unit's rate of change in a fresh sweep from some draws (NaN if clamped), and their number."""
     count = max(min(_SWEPT // (target.rows * sum(target.machine.weight.shape)), 4096), 1)
     machine, clamp = tiled(target, 1)
@@ -70,7 +70,7 @@ def _changes(run: Run, target: Target) -> tuple[dict[str, Tensor], int]:
     return rates, min(count, run.chains * (run.length - run.warmup))
 
 
-def check_units(run: Run, start: int) -> Units:
+def check_units(run: MCMCResult, start: int) -> Units:
     """Sort the units of the kept sites, by their draws from `start` on.
 
     A unit is stuck if chains keep different values of it, or if it stays put although its conditional says

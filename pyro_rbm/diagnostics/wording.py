@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ..infer.run import Run
+from ..mcmc.result import MCMCResult
 from ..sampling.convergence import FEWEST_DRAWS, FEWEST_EFFECTIVE, Findings
 from .report import SeriesReport, counted, sweeps
 from .second_opinion import Opinion
@@ -27,7 +27,7 @@ def _listed(names: list[str]) -> str:
     return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED:,} more"
 
 
-def size(run: Run) -> str:
+def size(run: MCMCResult) -> str:
     thinned = f", {sweeps(run.sweeps)} apart" * (run.sweeps > 1)
     return (
         f"{counted(run.chains, 'chain')} of {counted(run.length - run.warmup, 'draw')}{thinned}, "
@@ -58,7 +58,7 @@ def of_series(findings: Findings, names: list[str]) -> list[str]:
     return [sentence for check, sentence in sentences.items() if failed[check]]
 
 
-def _named(units: dict[str, list[int]], run: Run) -> list[str]:
+def _named(units: dict[str, list[int]], run: MCMCResult) -> list[str]:
     labels = []
     for site, numbers in units.items():
         names = run.sites[site].units if len(run.sites[site].shape) == 1 else None
@@ -66,14 +66,14 @@ def _named(units: dict[str, list[int]], run: Run) -> list[str]:
     return labels
 
 
-def of_units(units: Units, run: Run) -> list[str]:
+def of_units(units: Units, run: MCMCResult) -> list[str]:
     kinds = [(units.not_finite, "NaN or infinite"), (units.stuck, "Stuck")]
     if run.kernel is None:
         kinds.append((units.constant, "Never changing, which may mean stuck"))
     return [f"{label}: {_listed(_named(found, run))}." for found, label in kinds if found]
 
 
-def notes(run: Run, units: Units) -> list[str]:
+def notes(run: MCMCResult, units: Units) -> list[str]:
     found = []
     if count := sum(map(len, units.saturated.values())):
         found.append(
@@ -114,15 +114,15 @@ def of_opinion(opinion: Opinion) -> str:
     return f"Checked against {fresh}, which agree."
 
 
-def longer(run: Run) -> str:
+def longer(run: MCMCResult) -> str:
     steps = max(4 * (run.dropped + run.length), 100)
     return (
-        f'Run longer: try {steps:,} warm-up steps or warmup_steps="auto", or continue a VectorizedMCMC with '
+        f'MCMCResult longer: try {steps:,} warm-up steps or warmup_steps="auto", or continue a VectorizedMCMC with '
         f"mcmc.extend({steps}, discard=True)."
     )
 
 
-def apart(run: Run) -> str:
+def apart(run: MCMCResult) -> str:
     if run.is_tempered:
         return (
             f"Chains sit in different modes despite tempering. Add rungs if swap rates are low. {longer(run)}"
@@ -135,7 +135,7 @@ def apart(run: Run) -> str:
     return f"Chains sit in different modes, or cross between them too slowly. {longer(run)}"
 
 
-def discard(run: Run, burn_in: float) -> str:
+def discard(run: MCMCResult, burn_in: float) -> str:
     steps = max(2 * (run.dropped + math.ceil(burn_in)), 2 * run.warmup)
     return (
         f"Run again with warmup_steps={steps} or more, or continue a VectorizedMCMC with "
@@ -143,7 +143,7 @@ def discard(run: Run, burn_in: float) -> str:
     )
 
 
-def use(run: Run, time: float, thinning: int) -> str:
+def use(run: MCMCResult, time: float, thinning: int) -> str:
     effective = run.chains * (run.length - run.warmup) / time
     thin = f" For nearly independent draws, set sweeps={thinning}." * (
         thinning > run.sweeps and bool(run.kernel)

@@ -12,13 +12,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from .._util.checks import positive_count
+from .._util.distributed import local
 from ..data.rows import CHUNK, Rows
-from ..distributed import local
 from ..layers import GaussianLayer
-from ..layers.base import positive_count
 from ..models.dbn import DBN
-from ..training.classifier import UNLABELLED, ClassifierOptions, fit_classifier
-from ..training.layerwise import fit_dbn
+from ..training.dbn.classifier import UNLABELLED, ClassifierOptions, fit_classifier
+from ..training.dbn.layerwise import fit_dbn
 from ..training.negative import CD
 from .inputs import FLOATS, layer_for, stream, within
 

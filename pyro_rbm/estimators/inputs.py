@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from .._util.randomness import seeded
 from ..data.rows import Rows
 from ..layers import BernoulliLayer, GaussianLayer, Layer
-from ..randomness import seeded
 from ..training.batches import moments_of
 
 FLOATS = (np.float64, np.float32)

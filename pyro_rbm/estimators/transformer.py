@@ -9,10 +9,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from ..core.machine import Machine
+from ..core.weights import Dense
 from ..data.arrays import SOFT, as_tensor
 from ..data.rows import CHUNK, Rows
 from ..layers import BernoulliLayer, GaussianLayer, Layer
-from ..machine import Machine
 from ..models.rbm import RBM
 from .inputs import FLOATS, layer_for, stream, within
 from .updates import start, train
@@ -148,7 +149,7 @@ class RBMTransformer(BernoulliRBM):
             visible = GaussianLayer(len(weight), learn_scale=False).replace(log_scale=scale.log())
             weight = weight * scale[:, None]
         hidden = BernoulliLayer(weight.shape[1]).replace(bias=as_tensor(self.intercept_hidden_, like))
-        return Machine(visible.replace(bias=as_tensor(self.intercept_visible_, like)), hidden, weight)
+        return Machine(visible.replace(bias=as_tensor(self.intercept_visible_, like)), hidden, Dense(weight))
 
 
 def _any_numbers(machine: Machine) -> Layer:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._util.distributed import Ranks
+from .._util.progress import progress_bar
 from ..backends.cpu.learner import Learner, coordinates
 from ..backends.cpu.update import Rule
+from ..core.machine import Machine
 from ..data.rows import CHUNK, Rows
-from ..distributed import Team
 from ..layers import BernoulliLayer, Layer
-from ..machine import Machine
 from ..models.rbm import RBM
-from ..progress import progress_bar
 from ..training.batches import moments_of
 from ..training.centring import Centred
 from ..training.negative import PCD
@@ -95,7 +95,7 @@ class _Gaussian:
 
     def __init__(self, machine: Machine, v: Tensor, rate: float, rows: Rows) -> None:
         options = FitOptions(PCD(1), optimizer=partial(torch.optim.SGD, lr=rate))
-        self._trainer = Trainer(machine, moments_of(machine.visible, rows), len(v), options, Team())
+        self._trainer = Trainer(machine, moments_of(machine.visible, rows), len(v), options, Ranks())
         self._trainer.chains["v"] = v
 
     def step(self, batch: Tensor) -> None:

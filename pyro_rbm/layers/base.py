@@ -2,19 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-
-def positive_count(value: Any, name: str, minimum: int = 1) -> int:
-    """Return ``value`` as an int, or raise unless it is a whole number of at least ``minimum``."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-    return int(value)
+from .._util.checks import positive_count
 
 
 class Layer(ABC):
@@ -47,12 +41,27 @@ class Layer(ABC):
         fixed: The names of the parameters that training leaves alone.
         levels: How many values each unit takes, or None if they cannot be enumerated.
         storage: The smallest dtype that holds a value exactly, or None for the model's own.
+        continuous: Whether the statistic is an unbounded real number, rather than a bit or a count.
+        quadratic: Whether the statistic is `natural` + field + a standard normal, so that sums over the layer
+            have Gaussian closed forms. A subclass does not inherit it.
+        kernel: The name under which the compiled back ends know this family, or None to run it in torch. A
+            subclass does not inherit it.
     """
+
+    continuous: ClassVar[bool] = False
+    quadratic: ClassVar[bool] = False
+    kernel: ClassVar[str | None] = None
 
     fixed: frozenset[str] = frozenset()
     levels: tuple[int, ...] | None = None
     storage: torch.dtype | None = None
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        # A subclass may have changed the law, so it has only the shortcuts that it claims for itself.
+        for name in ("quadratic", "kernel"):
+            if name not in vars(cls):
+                setattr(cls, name, getattr(Layer, name))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)
@@ -152,6 +161,11 @@ class Layer(ABC):
         """The bias in the units of a field."""
         return self.bias
 
+    @property
+    def kernel_parameters(self) -> tuple[Tensor, ...]:
+        """All that a compiled kernel needs to draw the statistic, each with an entry for each weight row."""
+        return (self.natural,)
+
     def with_natural(self, natural: Tensor) -> Self:
         return self.replace(bias=natural)
 
@@ -181,6 +195,12 @@ class Layer(ABC):
     def parts(self) -> Sequence["Layer"]:
         """The single-family layers that stand side by side in this one."""
         return (self,)
+
+    @property
+    def continuous_rows(self) -> list[int]:
+        """The entries of the statistic that belong to `continuous` units."""
+        flags = (part.continuous for part in self.parts for _ in range(part.width))
+        return [row for row, flag in enumerate(flags) if flag]
 
     @property
     def batch_shape(self) -> torch.Size:

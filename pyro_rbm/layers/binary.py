@@ -25,6 +25,7 @@ class BernoulliLayer(Layer):
     tensor([0.5000, 1.0000])
     """
 
+    kernel = "bernoulli"
     storage = torch.uint8
 
     def __init__(self, size: int) -> None:
@@ -99,6 +100,7 @@ class SpinLayer(Layer):
     tensor([ 0., -1.])
     """
 
+    kernel = "spin"
     storage = torch.int8
 
     def __init__(self, size: int) -> None:

@@ -10,7 +10,8 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from .base import Layer, positive_count
+from .._util.checks import positive_count
+from .base import Layer
 
 
 class _Index(NamedTuple):
@@ -45,6 +46,7 @@ class CategoricalLayer(Layer):
         categories: The number of categories, for all units or for each.
     """
 
+    kernel = "categorical"
     levels: tuple[int, ...]
 
     def __init__(self, size: int, categories: int | Sequence[int]) -> None:

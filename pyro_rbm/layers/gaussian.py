@@ -28,6 +28,9 @@ class GaussianLayer(Layer):
         learn_scale: Whether training sets the scale. If so, `fit` starts it from the data's spread.
     """
 
+    continuous = quadratic = True
+    kernel = "gaussian"
+
     def __init__(
         self, size: int, scale: float | Sequence[float] | Tensor = 1.0, learn_scale: bool = True
     ) -> None:

@@ -10,16 +10,17 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
+from .._util.checks import positive_count
+from .._util.distributed import Ranks
+from .._util.memory import require_memory
+from ..core.machine import Machine
+from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow
 from ..data.rows import CHUNK, Rows
-from ..distributed import Team
 from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
-from ..layers.base import positive_count
-from ..machine import Machine
-from ..memory import require_memory
 from ..partition.estimate import Estimate
 from ..partition.exact import exact_draws, is_small
-from ..partition.normalizer import Method, estimate_log_partition
+from ..partition.normalizer import PartitionMethod, estimate_log_partition
 from ..sampling.draws import gibbs_draws
 from .module import Module
 from .network import network
@@ -135,7 +136,9 @@ class DBN(Module):
 
     def _recognition(self, generative: Sequence[Machine]) -> list[Machine]:
         return [
-            machine if self.tied else replace(machine, weight=getattr(self, f"recognition_weight_{depth}"))
+            machine
+            if self.tied
+            else replace(machine, weights=Dense(getattr(self, f"recognition_weight_{depth}")))
             for depth, machine in enumerate(generative)
         ]
 
@@ -195,7 +198,7 @@ class DBN(Module):
 
     @torch.no_grad()
     def log_likelihood(
-        self, data: Any, method: Method = "auto", samples: int = 100, progress: bool = True
+        self, data: Any, method: PartitionMethod = "auto", samples: int = 100, progress: bool = True
     ) -> Estimate:
         r"""A lower bound on the mean log-likelihood, in nats a row:
 
@@ -216,7 +219,7 @@ class DBN(Module):
         stack, rows, samples = self.stack(), self.rows(data), positive_count(samples, "samples")
         sum(map(len, rows.chunks()))  # a bad row is found before the annealing, not after it
         log_partition = estimate_log_partition(stack.top, method, stack.top_rows(rows), progress)
-        return Team.current().leaders(stack.bound(rows, log_partition, samples, progress))
+        return Ranks.current().broadcast(stack.bound(rows, log_partition, samples, progress))
 
     # Features
 

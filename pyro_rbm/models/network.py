@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..core.machine import Machine
 from ..layers import BernoulliLayer, Layer, SpinLayer
-from ..machine import Machine, gaussian_rows
 
 
 class Statistic(nn.Module):
@@ -21,7 +21,7 @@ class Statistic(nn.Module):
         for name, value in self._layer.parameters.items():
             self.register_buffer(f"layer_{name}", value)
         # Far from zero, a Gaussian unit would make every step in its weights a large step in the next bias.
-        origin, real = torch.zeros_like(layer.bias), gaussian_rows(layer)
+        origin, real = torch.zeros_like(layer.bias), layer.continuous_rows
         origin[real] = layer.natural[real]
         self.register_buffer("origin", origin)
 

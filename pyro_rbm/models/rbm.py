@@ -9,13 +9,14 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
+from .._util.memory import require_memory
+from ..core.machine import Machine
+from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
 from ..data.rows import Rows
 from ..data.tables import MAX_CATEGORIES, Schema
-from ..distribution import RBMDistribution, check_temperature
 from ..layers import BernoulliLayer, GaussianLayer, Layer, LayerLike, as_layer
-from ..machine import Machine
-from ..memory import require_memory
+from .distribution import RBMDistribution, check_temperature
 from .module import Module
 
 _INITIAL_WEIGHT = 0.01
@@ -78,7 +79,7 @@ class RBM(Module):
         visible, hidden = (BernoulliLayer(bias.numel()).replace(bias=bias.flatten()) for bias in biases)
         if weight.ndim != 2:
             raise ValueError(f"weight has shape {tuple(weight.shape)}. Pass a (visible, hidden) matrix.")
-        return cls.from_machine(Machine(visible, hidden, weight), **options)
+        return cls.from_machine(Machine(visible, hidden, Dense(weight)), **options)
 
     @classmethod
     def from_machine(cls, machine: Machine, **options: Any) -> "RBM":
@@ -144,7 +145,7 @@ class RBM(Module):
 
     def machine(self) -> Machine:
         """The checked, detached model at temperature one. It shares memory with the parameters."""
-        machine = Machine(self.visible, self.hidden, self.weight).detach()
+        machine = Machine(self.visible, self.hidden, Dense(self.weight)).detach()
         machine.check_shapes()
         machine.check_values()
         return machine.tempered(self.temperature)

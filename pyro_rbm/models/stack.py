@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._util.memory import require_memory
+from .._util.progress import progress_bar
+from .._util.randomness import derive, seeded
+from ..core.machine import Machine
+from ..core.weights import Dense
 from ..data.arrays import SOFT
 from ..data.rows import CHUNK, Rows
 from ..layers import Layer
-from ..machine import Machine
-from ..memory import require_memory
 from ..partition.estimate import Estimate
-from ..progress import progress_bar
-from ..randomness import derive, seeded
 from ..sampling.completion import filled
 
 _ERRORS = 3.0  # standard errors on each side of the interval
@@ -27,8 +28,8 @@ def log_conditional(layer: Layer, x: Tensor, field: Tensor) -> Tensor:
 
 
 def field_above(machine: Machine, v: Tensor) -> Tensor:
-    """`machine.hidden_field` of a matrix of rows, by the back end's product. It has no gradient."""
-    return backends.choose(machine).product(machine.visible.statistic(v), machine.weight)
+    """`machine.hidden_field` of a matrix of rows, by the back end's product."""
+    return backends.accelerated(machine).hidden_field(v)
 
 
 def ascend(machines: Sequence[Machine], v: Tensor, draw: bool) -> list[Tensor]:
@@ -118,7 +119,7 @@ class Stack:
 
 
 def _transposed(machine: Machine) -> Machine:
-    return Machine(machine.hidden, machine.visible, machine.weight.T.contiguous())
+    return Machine(machine.hidden, machine.visible, Dense(machine.weight.T.contiguous()))
 
 
 def _field(machine: Machine, x: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..distributed import Team
-from ..layers.base import positive_count
-from ..machine import Machine
-from ..memory import require_memory
-from ..progress import progress_bar
+from .._util.checks import positive_count
+from .._util.distributed import Ranks
+from .._util.memory import require_memory
+from .._util.progress import progress_bar
+from ..core.machine import Machine
 from ..sampling.annealing import anneal, base_from, base_log_partition, draw_base, equalized
 from ..sampling.regions import Region
 from ..sampling.starts import dispersed, settled
@@ -114,17 +114,17 @@ def _run(
     chains.run(1)
     _, reverse = anneal(machine, base, chains.state(), betas.flip(0), advance=advance, pieces=_PIECES)
 
-    team, starts = Team.current(), chains.state()[0]
+    ranks, starts = Ranks.current(), chains.state()[0]
     terms = torch.stack([forward, -reverse.flip(1)], 1)  # (chains, direction, piece)
     shares = torch.stack([region.log_share(machine, v) for v in (ends.state()[0], starts)], 1)
-    own_estimates = team.join(terms.sum(-1) + shares + base_log_partition(machine, base)).cpu()
-    estimate, lengths = bracket(*own_estimates.T), team.join(terms).cpu().var(0).mean(0).sqrt() + 1e-12
+    own_estimates = ranks.join(terms.sum(-1) + shares + base_log_partition(machine, base)).cpu()
+    estimate, lengths = bracket(*own_estimates.T), ranks.join(terms).cpu().var(0).mean(0).sqrt() + 1e-12
     return _Run(
         region,
         sweeps,
         estimate,
         equalized(knots, 0.8 * lengths / lengths.sum() + 0.2 * knots.diff()),
-        team.join(starts)[int(own_estimates[:, 1].argmax())],
+        ranks.join(starts)[int(own_estimates[:, 1].argmax())],
         stalls=before.stalls + 1 if before and estimate.width > 0.7 * before.estimate.width else 0,
     )
 
@@ -138,16 +138,16 @@ def explore(
     `data`, if given, holds some rows like the model's own. The region in most doubt gets a longer run. If that
     does not help, its path jumps between modes, and it is split in two, each with its own base model.
     """
-    machine, team, device = machine.detach(), Team.current(), machine.weight.device
-    team.agree(machine.map(Tensor.cpu).fingerprint() if team.size > 1 else None, "their model")
-    count, budget = -(-effort.chains // team.size), effort.budget(machine)
+    machine, ranks, device = machine.detach(), Ranks.current(), machine.weight.device
+    ranks.agree(machine.map(Tensor.cpu).fingerprint() if ranks.size > 1 else None, "their model")
+    count, budget = -(-effort.chains // ranks.size), effort.budget(machine)
     size = 24 * count * sum(machine.weight.shape) * machine.weight.element_size() + 40 * budget
     require_memory(size, device, f"Annealing {count:,} chains", "Use fewer chains or sweeps.")
     with (
-        team.own_stream(device),
-        progress_bar(None, "Annealing", "sweeps", progress and not team.rank) as bar,
+        ranks.own_stream(device),
+        progress_bar(None, "Annealing", "sweeps", progress and not ranks.rank) as bar,
     ):
-        members = team.join(_tempered_starts(machine, count) if data is None else data)
+        members = ranks.join(_tempered_starts(machine, count) if data is None else data)
         spent = first = effort.sweeps or min(_FIRST_SWEEPS, budget)
         runs = [_run(machine, Region(base_from(machine, members), members), count, first, None, bar.update)]
         while True:

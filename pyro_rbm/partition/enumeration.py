@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._util.progress import progress_bar
+from ..core.machine import Machine
 from ..layers import Layer
-from ..machine import Machine
-from ..progress import progress_bar
 
 _TABLE = 2**21  # states scored at once
 _SECOND_FIELDS = 2**16  # numbers in the fields that the inner loop reads again and again

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cache import once_per_machine
-from ..machine import Machine, gaussian_rows
+from ..core.cache import once_per_machine
+from ..core.machine import Machine
 from .enumeration import Enumeration, all_states, hidden_is_smaller, state_count
 
 QUICK_STATES = 2**25  # always enumerated
@@ -26,7 +26,7 @@ def terms(machine: Machine) -> float:
 
 
 def is_gaussian(machine: Machine) -> bool:
-    return all(len(gaussian_rows(layer)) == layer.width for layer in (machine.hidden, machine.visible))
+    return all(part.quadratic for layer in (machine.hidden, machine.visible) for part in layer.parts)
 
 
 def is_small(machine: Machine) -> bool:

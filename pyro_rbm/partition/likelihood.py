@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..machine import Machine
-from .gaps import free_energies, without_blanks
+from ..core.machine import Machine
+from .incomplete_rows import free_energies, without_blanks
 
 
 def mean_free_energy(machine: Machine, chunks: Iterable[Tensor]) -> float:

@@ -2,18 +2,20 @@
 
 from typing import Literal, TypeAlias
 
+from ..core.machine import Machine
 from ..data.rows import Rows
-from ..machine import Machine
 from ..sampling.completion import filled
 from .ais import AIS, annealed_log_partition
 from .estimate import Estimate
 from .exact import exact_log_partition, is_small, require_enumerable
 
-Method: TypeAlias = Literal["auto", "exact", "ais"] | AIS
+PartitionMethod: TypeAlias = Literal["auto", "exact", "ais"] | AIS
 _GUIDING_ROWS = 2048
 
 
-def estimate_log_partition(machine: Machine, method: Method, data: Rows | None, progress: bool) -> Estimate:
+def estimate_log_partition(
+    machine: Machine, method: PartitionMethod, data: Rows | None, progress: bool
+) -> Estimate:
     """log Z of one detached, unbatched machine. `data` guides annealing, and is not read otherwise."""
     if not isinstance(method, AIS) and method not in ("auto", "exact", "ais"):
         raise ValueError(f"method must be 'auto', 'exact', 'ais' or an AIS(...), not {method!r}.")

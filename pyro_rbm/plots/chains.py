@@ -11,8 +11,8 @@ from ..diagnostics.bridge import plot_ranks
 from ..diagnostics.diagnose import diagnose
 from ..diagnostics.report import Report
 from ..diagnostics.runs import run_of
-from ..infer.run import Run
-from ..infer.site_series import Functions, stacked
+from ..mcmc.result import MCMCResult
+from ..mcmc.site_series import Functions, stacked
 from ..sampling.convergence import (
     FEWEST_DRAWS,
     NESTED_LIMIT,
@@ -104,7 +104,7 @@ def _ranks(panel: Any, values: Tensor, name: str, thinning: int) -> None:
         label.set_fontsize("medium")
 
 
-def _rhat_by_sweep(panel: Any, values: Tensor, sweeps: np.ndarray, run: Run) -> None:
+def _rhat_by_sweep(panel: Any, values: Tensor, sweeps: np.ndarray, run: MCMCResult) -> None:
     ends = np.unique(
         np.geomspace(min(2 * FEWEST_DRAWS, len(sweeps)), len(sweeps), _CHECKPOINTS).round().astype(int)
     )
@@ -121,7 +121,7 @@ def _rhat_by_sweep(panel: Any, values: Tensor, sweeps: np.ndarray, run: Run) -> 
     panel.legend(fontsize="small")
 
 
-def _autocorrelation(panel: Any, values: dict[str, Tensor], run: Run, report: Report) -> None:
+def _autocorrelation(panel: Any, values: dict[str, Tensor], run: MCMCResult, report: Report) -> None:
     rho = autocorrelation(standardized(stacked(values)))
     lags = min(max(round(3 * (report.autocorrelation_time or 0) / run.sweeps), 10), len(rho) // 2 + 1)
     lines = panel.plot(np.arange(lags) * run.sweeps, rho[:lags])

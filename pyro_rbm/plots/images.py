@@ -9,9 +9,9 @@ import torch
 from pyro.infer import MCMC
 from torch import Tensor
 
+from .._util.checks import positive_count
 from ..diagnostics.runs import run_of
-from ..distribution import RBMDistribution
-from ..layers.base import positive_count
+from ..models.distribution import RBMDistribution
 from ..models.rbm import RBM, machine_of
 from .canvas import on_cpu, subplots
 

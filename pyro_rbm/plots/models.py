@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.machine import Machine
 from ..data.arrays import is_frame
-from ..distribution import RBMDistribution
 from ..layers import GaussianLayer
-from ..machine import Machine
+from ..models.distribution import RBMDistribution
 from ..models.rbm import RBM, machine_of
 from ..partition.enumeration import state_count
 from ..sampling.burn_in import own_random_numbers

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import NO_CLAMP, Base, Chains, Clamp, Record
-from ..machine import Machine
+from ..core.machine import Machine
 
 _SMOOTHING = 0.01  # keeps every state within reach of the base model
 _RECORDED = 2**20  # slopes held at once

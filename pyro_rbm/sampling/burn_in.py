@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._util.progress import progress_bar
+from .._util.randomness import seeded
 from ..backends import Chains
-from ..progress import progress_bar
-from ..randomness import seeded
 from .convergence import FEWEST_DRAWS, correlation_times, examine, standardized
-from .series import Watch
+from .series import MonitoredSeries
 
 BUDGET = 2**16  # sweeps
 CLOSE = 0.05  # the distance from equilibrium at which burn-in ends
@@ -73,7 +73,7 @@ def settle(
     Returns:
         The sweeps that were run, or None if the budget ended first.
     """
-    watch, copies = Watch(chains.machine, chains.clamp), chains.count // rows
+    watch, copies = MonitoredSeries(chains.machine, chains.clamp), chains.count // rows
     with progress_bar(None, "Burning in", "sweeps", progress) as bar:
 
         def advance(sweeps: int) -> Tensor:

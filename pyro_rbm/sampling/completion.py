@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import Clamp
+from ..core.machine import Machine
 from ..layers import Layer
-from ..machine import Machine
 
 _SWEEPS = 10
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._util.checks import positive_count
+from .._util.memory import require_memory
+from .._util.progress import progress_bar
 from ..backends import NO_CLAMP, Chains
-from ..cache import once_per_machine
-from ..layers.base import positive_count
-from ..machine import Machine
-from ..memory import require_memory
-from ..progress import progress_bar
+from ..core.cache import once_per_machine
+from ..core.machine import Machine
 from .burn_in import BUDGET, NotConvergedError, own_random_numbers, settle
 from .starts import dispersed, from_rows
 from .tempered_chains import Path, TemperedChains, pilot_copies, tuned_path

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..backends import Base, Clamp, Record
-from ..machine import Machine, gaussian_rows
+from ..core.machine import Machine
+from ..core.weights import Dense
 from .annealing import anneal, base_log_partition
 from .burn_in import NotConvergedError
 from .regions import Region
@@ -25,7 +26,7 @@ def conditioned(machine: Machine, row: Tensor) -> Machine:
     """
     known = machine.visible.per_row(~row.isnan())
     field = torch.where(known, machine.visible.statistic(row), 0) @ machine.weight
-    return Machine(machine.visible, machine.hidden.tilted(field), machine.weight * ~known[:, None])
+    return Machine(machine.visible, machine.hidden.tilted(field), Dense(machine.weight * ~known[:, None]))
 
 
 class _Pool:
@@ -83,7 +84,7 @@ def _annealed_copies(
     means = torch.zeros_like(filled).repeat(copies, 1)
     record = Record(every=sweeps // _AVERAGED, hidden=True)
     for h in () if draw else chains.run(sweeps, record=record)["hidden"].unbind(1):
-        means += visible.mean(chains.product(hidden.statistic(h.to(v)), machine.weight.T))
+        means += visible.mean(chains.accelerated(machine).visible_field(h.to(v)))
     return [x.unflatten(0, (-1, copies)) for x in (log_weights, means / _AVERAGED, end)]
 
 
@@ -101,7 +102,7 @@ def by_annealing(
     """
     width, units = machine.visible.width, sum(machine.weight.shape)
     pool, result, active = _Pool(v, width), v.clone(), torch.arange(len(v), device=v.device)
-    missing, real = machine.visible.per_row(v.isnan()), gaussian_rows(machine.visible)
+    missing, real = machine.visible.per_row(v.isnan()), machine.visible.continuous_rows
     sweeps, copies, pooled, spent = _FIRST_SWEEPS, 32, 0, 0
     while len(active):
         if spent > _BUDGET:

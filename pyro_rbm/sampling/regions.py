@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..backends import Base
-from ..machine import Machine
+from ..core.machine import Machine
 from .annealing import anneal, base_from, base_log_partition, draw_base, robust_spread
 
 _CHAINS = 32  # for each region of `resampled_draws`

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..backends import NO_CLAMP, Clamp, Record
+from ..core.machine import Machine
 from ..layers import CategoricalLayer, Layer
-from ..machine import Machine
 
 PROJECTIONS = 3
 _SPARE = 5  # further vectors in the iteration, which speed up the leading ones
@@ -34,7 +34,7 @@ def _activity(layer: Layer, like: Tensor) -> Tensor:
     return like.new_tensor(weights)[None] / layer.size
 
 
-class Watch:
+class MonitoredSeries:
     """The series of one machine: what to ask a back end for, and the names of what comes back.
 
     A series that clamping makes constant is left out. So is the free energy once a hidden unit is clamped,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import Base
-from ..machine import Machine
+from ..core.machine import Machine
 from .annealing import anneal, draw_base, no_base
 from .series import singular_vectors
 
@@ -88,7 +88,7 @@ def rows_for(tensor: Tensor, chains: Tensor) -> Tensor:
 def of_chains(machine: Machine, chains: Tensor) -> Machine:
     """The machine of these chains."""
     pick = partial(rows_for, chains=chains)
-    return Machine(machine.visible.map(pick), machine.hidden.map(pick), machine.weight)
+    return Machine(machine.visible.map(pick), machine.hidden.map(pick), machine.weights)
 
 
 def annealed(machine: Machine, base: Base, count: int, sweeps: int) -> Tensor:

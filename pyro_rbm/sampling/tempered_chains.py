@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import Base, Chains, Clamp, Record
-from ..machine import Machine
+from ..core.machine import Machine
 from .balanced_base import balanced_base
 from .starts import of_chains, rows_for
 from .tempering import Ladder
@@ -58,9 +58,7 @@ class TemperedChains(Chains):
     def path(self) -> Path:
         return Path(self._base, self.ladder.betas)
 
-    def run(
-        self, sweeps: int, betas: Tensor | None = None, record: Record | None = None
-    ) -> dict[str, Tensor]:
+    def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         ladder, every = self.ladder, record.every if record else sweeps + 1
         with_slope = replace(record or Record(), every=1, slope=True)
         kept: dict[str, Tensor] = {}

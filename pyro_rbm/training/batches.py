@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from .._util.distributed import Ranks
+from ..core.machine import Machine
 from ..data.arrays import ANYTHING, as_tensor, is_frame
 from ..data.rows import CHUNK, Rows
-from ..distributed import Team
 from ..layers import Layer
-from ..machine import Machine
 from ..models.rbm import RBM
 from .centring import Moments
 from .options import FitOptions
@@ -36,22 +36,22 @@ class Batches(ABC):
         """This rank's part of each batch. The ranks pass the same seed."""
 
 
-def batches_for(rbm: RBM, machine: Machine, data: Any, options: FitOptions, team: Team) -> Batches:
-    return (_Loaded if isinstance(data, DataLoader) else _Shuffled)(rbm, machine, data, options, team)
+def batches_for(rbm: RBM, machine: Machine, data: Any, options: FitOptions, ranks: Ranks) -> Batches:
+    return (_Loaded if isinstance(data, DataLoader) else _Shuffled)(rbm, machine, data, options, ranks)
 
 
-def _own(rows: range, team: Team) -> range:
-    return rows[team.rank % len(rows) :: team.size]
+def _own(rows: range, ranks: Ranks) -> range:
+    return rows[ranks.rank % len(rows) :: ranks.size]
 
 
 class _Shuffled(Batches):
-    def __init__(self, rbm: RBM, machine: Machine, data: Any, options: FitOptions, team: Team) -> None:
+    def __init__(self, rbm: RBM, machine: Machine, data: Any, options: FitOptions, ranks: Ranks) -> None:
         if is_frame(data) and options.sample_weight is None and options.hidden is None:
             data = data.dropna(how="all")  # the blank lines of a spreadsheet
-        self._rows, self._team, self._batch_size = rbm.rows(data, ANYTHING), team, options.batch_size
+        self._rows, self._ranks, self._batch_size = rbm.rows(data, ANYTHING), ranks, options.batch_size
         count = len(self._rows)
         self.per_epoch = -(-count // options.batch_size)
-        self.size = -(-options.batch_size // team.size)
+        self.size = -(-options.batch_size // ranks.size)
         self._weights = (
             None if options.sample_weight is None else _checked_weights(options.sample_weight, count)
         )
@@ -78,7 +78,7 @@ class _Shuffled(Batches):
         # Many are fetched at once: on a GPU each fetch is a copy from the host.
         share, longer = divmod(count, self.per_epoch)
         edges = [batch * share + min(batch, longer) for batch in range(self.per_epoch + 1)]
-        places = [_own(range(*pair), self._team) for pair in pairwise(edges)]
+        places = [_own(range(*pair), self._ranks) for pair in pairwise(edges)]
         together = max(CHUNK // 4 // (self._batch_size * self._rows.layer.width), 1)
         for first in range(0, len(places), together):
             group = places[first : first + together]
@@ -92,7 +92,7 @@ class _Loaded(Batches):
     """A loader's items are rows, or tuples that begin with rows. Images are flattened."""
 
     def __init__(
-        self, rbm: RBM, machine: Machine, data: DataLoader[Any], options: FitOptions, team: Team
+        self, rbm: RBM, machine: Machine, data: DataLoader[Any], options: FitOptions, ranks: Ranks
     ) -> None:
         if options.sample_weight is not None or options.hidden is not None:
             raise ValueError(
@@ -108,9 +108,9 @@ class _Loaded(Batches):
                 yield v, None
 
         self.moments = _moments(machine.visible, counted())
-        if team.size > 1:  # each rank's loader has its own shard, and all must use one set of coordinates
-            team.average([self.moments.mean, self.moments.variance])
-            rows, missing = zip(*team.everyones((self.moments.rows, self.moments.missing)))
+        if ranks.size > 1:  # each rank's loader has its own shard, and all must use one set of coordinates
+            ranks.average([self.moments.mean, self.moments.variance])
+            rows, missing = zip(*ranks.gather((self.moments.rows, self.moments.missing)))
             self.moments = replace(self.moments, rows=sum(rows), missing=any(missing))
         self.per_epoch, self.size, self.signature = len(sizes), max(sizes), [len(sizes)]
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..core.machine import Machine
+from ..core.weights import Dense
 from ..layers import Layer
-from ..machine import Machine
 
 OFFSET_RATE = 0.01
 
@@ -95,7 +96,7 @@ class Centred:
         return Machine(
             self.anchor("visible", tensors).tilted(visible),
             self.anchor("hidden", tensors).tilted(hidden),
-            weight,
+            Dense(weight),
         )
 
     def follow(self, hidden_mean: Tensor) -> None:

@@ -58,8 +58,8 @@ class Checkpoint:
         self, rbm: RBM, origin: dict[str, Tensor], trainer: Trainer, progress: Progress, force: bool
     ) -> None:
         """`origin` holds the parameters that the run began from, which fix its coordinates."""
-        team, started = trainer.team, time.monotonic()
-        if not team.leaders(force or started >= self._due):
+        ranks, started = trainer.ranks, time.monotonic()
+        if not ranks.broadcast(force or started >= self._due):
             return
         optimizer = trainer.optimizer.state_dict()["state"]
         groups = {
@@ -71,7 +71,7 @@ class Checkpoint:
                 for i, state in optimizer.items()
             },
         }
-        for rank, chains in enumerate(team.everyones({name: x.cpu() for name, x in trainer.chains.items()})):
+        for rank, chains in enumerate(ranks.gather({name: x.cpu() for name, x in trainer.chains.items()})):
             groups[f"chains{rank}"] = chains
         notes = {
             "signature": self.signature,
@@ -83,7 +83,7 @@ class Checkpoint:
                 for i, state in optimizer.items()
             },
         }
-        if team.rank == 0:
+        if ranks.rank == 0:
             extras = {
                 f"{group}/{name}": x for group, tensors in groups.items() for name, x in tensors.items()
             }
@@ -103,7 +103,7 @@ def restore(contents: storage.Contents, trainer: Trainer) -> Progress:
     targets = {**parameters.tensors, "hidden_offset": parameters.hidden_offset}
     for name, value in group(contents, "parameters").items():
         targets[name].copy_(value)
-    for name, value in group(contents, f"chains{trainer.team.rank}").items():
+    for name, value in group(contents, f"chains{trainer.ranks.rank}").items():
         trainer.chains[name] = value.to(trainer.chains[name].device)
     state = {int(i): {**plain, **group(contents, f"optimizer{i}")} for i, plain in notes["optimizer"].items()}
     trainer.optimizer.load_state_dict({**trainer.optimizer.state_dict(), "state": state})

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.machine import Machine
+from ..core.weights import Dense
 from ..layers import BernoulliLayer, GaussianLayer, Layer, as_layer
-from ..machine import Machine, gaussian_rows
 from ..sampling.completion import completed
 from .centring import OFFSET_RATE, Centred
 from .negative import CD, PCD, Redrawn, State
@@ -20,7 +21,7 @@ def is_compiled(machine: Machine, options: FitOptions, rows: int) -> bool:
     """Whether the kernel makes this update, in one process with the numba back end."""
     return (
         type(machine.hidden) is BernoulliLayer
-        and (options.centring or not gaussian_rows(machine.visible))
+        and (options.centring or not machine.visible.continuous_rows)
         and type(options.method) in (CD, PCD, Redrawn)
         and options.optimizer is None
         and options.hidden is None
@@ -72,7 +73,9 @@ class CompiledStep:
         self._optimizer, self._options, self._missing = optimizer, options, missing
         tensors = parameters.tensors
         self._standard = _Standard(parameters.anchor("visible", tensors))
-        self._machine = Machine(self._standard.layer, parameters.anchor("hidden", tensors), tensors["weight"])
+        self._machine = Machine(
+            self._standard.layer, parameters.anchor("hidden", tensors), Dense(tensors["weight"])
+        )
         for tensor in tensors.values():  # what Adam's first step would make
             fresh = {"exp_avg": torch.zeros_like(tensor), "exp_avg_sq": torch.zeros_like(tensor)}
             optimizer.state[tensor] = optimizer.state[tensor] or {"step": torch.zeros(()).float(), **fresh}
@@ -83,7 +86,7 @@ class CompiledStep:
             if log_scale in optimizer.state
         ]
         offset = parameters.visible_offset(tensors).clone()
-        offset[gaussian_rows(self._standard.layer)] = 0
+        offset[self._standard.layer.continuous_rows] = 0
         triples = [self._with_moments(tensors[name]) for name in ("weight", "visible", "hidden")]
         self._model = learner.coordinates(
             triples, offset, parameters.hidden_offset, self._standard.layer.natural

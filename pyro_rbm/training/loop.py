@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import Team
-from ..machine import Machine
+from .._util.distributed import Ranks
+from .._util.progress import progress_bar
+from .._util.randomness import derive, new_seed, seeded
+from ..core.machine import Machine
 from ..models.rbm import RBM
-from ..partition.gaps import scorable
-from ..progress import progress_bar
-from ..randomness import derive, new_seed, seeded
+from ..partition.incomplete_rows import scorable
 from .batches import Batch, batches_for
 from .checkpoint import Checkpoint, Progress, group, restore
 from .graph import graphed
@@ -50,21 +50,23 @@ class _Run:
             raise ValueError(
                 "This RBM's weight has a prior. Train it with SVI(..., loss=ContrastiveDivergence())."
             )
-        self.rbm, self.team, self.device = rbm, Team.current(), rbm.weight.device
-        self.progress = Progress(self.team.leaders(new_seed()))
+        self.rbm, self.ranks, self.device = rbm, Ranks.current(), rbm.weight.device
+        self.progress = Progress(self.ranks.broadcast(new_seed()))
         self.checkpoint = None if options.checkpoint is None else Checkpoint(options.checkpoint)
-        saved = self.team.leaders(self.checkpoint.open() if self.checkpoint and self.team.rank == 0 else None)
+        saved = self.ranks.broadcast(
+            self.checkpoint.open() if self.checkpoint and self.ranks.rank == 0 else None
+        )
         # The parameters that a run began from fix its coordinates: the first rank's, or the checkpoint's.
         model = f"{rbm.extra_repr()} {rbm.weight.dtype}"
-        self.team.agree(model, "their model")
+        self.ranks.agree(model, "their model")
         if self.checkpoint:
             self.checkpoint.require_same(saved, model=model)
         origin = (
-            group(saved, "origin") if saved else self.team.leaders(rbm.machine().map(Tensor.cpu).tensors())
+            group(saved, "origin") if saved else self.ranks.broadcast(rbm.machine().map(Tensor.cpu).tensors())
         )
         self.origin = rbm.machine().with_tensors(origin).map(lambda x: x.to(self.device, copy=True))
 
-        self.batches = batches_for(rbm, self.origin, data, options, self.team)
+        self.batches = batches_for(rbm, self.origin, data, options, self.ranks)
         self.options = options.completed(self.origin, self.batches.moments.rows, self.batches.per_epoch)
         self.validation = (
             None
@@ -74,12 +76,12 @@ class _Run:
         if self.validation is not None:
             sum(map(len, self.validation.chunks()))  # a bad row is found now, not at the first report
         signature = self._signature()
-        self.team.agree(signature, "their data or options")
+        self.ranks.agree(signature, "their data or options")
         if self.checkpoint:
             self.checkpoint.require_same(saved, **signature)
         with self._stream(0):
             self.trainer = Trainer(
-                self.origin, self.batches.moments, self.batches.size, self.options, self.team
+                self.origin, self.batches.moments, self.batches.size, self.options, self.ranks
             )
         if saved:
             self.progress = restore(saved, self.trainer)
@@ -92,7 +94,7 @@ class _Run:
         )
         return {
             "data": self.batches.signature,
-            "ranks": self.team.size,
+            "ranks": self.ranks.size,
             "optimizer": type(options.optimizer([torch.zeros(1)])).__name__ if options.optimizer else None,
             "schedule": [float(options.rate_factor(spent)) for spent in (0.0, 0.3, 0.9)],
             "validation": None if self.validation is None else len(self.validation),
@@ -100,7 +102,7 @@ class _Run:
         }
 
     def _stream(self, update: int) -> Any:
-        return seeded(derive(self.progress.seed, 0, update, self.team.rank), self.device)
+        return seeded(derive(self.progress.seed, 0, update, self.ranks.rank), self.device)
 
     def _batches_from(self, update: int) -> Iterator[Batch]:
         epochs = range(update // self.batches.per_epoch, 2**62)
@@ -116,7 +118,9 @@ class _Run:
             batches = min(self.batches.per_epoch, total, _WATCHED // self.batches.size + 1)
             self.watched = torch.cat([v for v, _ in islice(self._batches_from(0), batches)])
         self._publish()
-        with progress_bar(total, "Training", "updates", self.options.progress and self.team.rank == 0) as bar:
+        with progress_bar(
+            total, "Training", "updates", self.options.progress and self.ranks.rank == 0
+        ) as bar:
             bar.update(progress.update)
             while progress.update < total and progress.history.stopped == "budget":
                 with self._stream(progress.update + 1):
@@ -157,7 +161,7 @@ class _Run:
     def _report(self) -> None:
         self._publish()
         progress, options, history = self.progress, self.options, self.progress.history
-        row = self.team.leaders(measure(self.finite, self.watched, self.validation))
+        row = self.ranks.broadcast(measure(self.finite, self.watched, self.validation))
         history.append(epoch=progress.update / self.batches.per_epoch, update=progress.update, **row)
         if self.validation is not None:
             if best_report(history) == len(history) - 1:
@@ -169,5 +173,5 @@ class _Run:
             self.checkpoint.save(self.rbm, self.origin.tensors(), self.trainer, progress, force=last)
         with torch.enable_grad():
             wishes = [callback(self.rbm, history) for callback in options.callbacks]
-        if any(self.team.everyones(any(wish is True for wish in wishes))):
+        if any(self.ranks.gather(any(wish is True for wish in wishes))):
             history.stopped = "a callback"

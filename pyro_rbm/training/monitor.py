@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..core.machine import Machine
 from ..data.rows import Rows
-from ..machine import Machine
 from ..partition.ais import AIS, annealed_log_partition
 from ..partition.estimate import Estimate
 from ..partition.exact import QUICK_TERMS, exact_log_partition, is_gaussian, terms

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._util.checks import positive_count
 from ..backends import Base
-from ..layers.base import positive_count
-from ..machine import Machine
+from ..core.machine import Machine
 from ..partition.exact import fresh_draws, is_gaussian, terms
 from ..sampling.annealing import base_from
 from ..sampling.regions import resampled_draws

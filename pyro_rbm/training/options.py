@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..layers.base import positive_count
-from ..machine import Machine, gaussian_rows
+from .._util.checks import positive_count
+from ..core.machine import Machine
 from .negative import Method, Redrawn
 
 
@@ -108,7 +108,7 @@ class FitOptions:
         )
         # Adam moves all of a unit's weights at once, and Gaussian inputs are dense, so many of them need a low rate.
         # A long run needs no haste, and a high rate would only strand it in a worse local maximum.
-        real = len(gaussian_rows(machine.visible))
+        real = len(machine.visible.continuous_rows)
         rate = min(0.08 / machine.hidden.width**0.5, 0.05 / (real + 1) ** 0.5, 2 / updates**0.5, 0.02)
         return replace(
             self,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..distributed import Team
-from ..machine import Machine, gaussian_rows
+from .._util.distributed import Ranks
+from ..core.machine import Machine
 from ..sampling.completion import completed
 from .batches import Batch
 from .centring import Centred, Moments
@@ -21,11 +21,11 @@ class Trainer:
     """All the state of a run, which `step` changes in place. `options` are completed ones."""
 
     def __init__(
-        self, machine: Machine, moments: Moments, chains: int, options: FitOptions, team: Team
+        self, machine: Machine, moments: Moments, chains: int, options: FitOptions, ranks: Ranks
     ) -> None:
         assert options.method is not None
-        self.options, self.method, self.team, self.missing = options, options.method, team, moments.missing
-        self.gaussian = bool(gaussian_rows(machine.visible))
+        self.options, self.method, self.ranks, self.missing = options, options.method, ranks, moments.missing
+        self.gaussian = bool(machine.visible.continuous_rows)
         self.parameters = Centred(
             machine, moments, options.centring, options.hidden is not None, options.sparsity
         )
@@ -40,12 +40,12 @@ class Trainer:
             and self.backend.name == "triton"
             and self.method.capturable
             and options.optimizer is None
-            and team.size == 1
+            and ranks.size == 1
             and not self.may_be_improper
         )
         rows = max(chains, len(self.chains.get("v", ())))
         self.compiled = (
-            self.backend.name == "numba" and team.size == 1 and is_compiled(machine, options, rows)
+            self.backend.name == "numba" and ranks.size == 1 and is_compiled(machine, options, rows)
         )
         if options.optimizer is None:
             fused = machine.weight.device.type in ("cpu", "cuda")
@@ -76,7 +76,7 @@ class Trainer:
         machine = self.parameters.machine()
         if self.missing:
             data = self._completed(machine, data, observed)
-        data_field = self.backend.product(machine.visible.statistic(data), machine.weight)
+        data_field = self.backend.accelerated(machine).hidden_field(data)
         fantasy, fantasy_field = self.method.sample(machine, data, self.chains)
 
         v, field = torch.cat([data, fantasy]), torch.cat([data_field, fantasy_field])
@@ -92,7 +92,7 @@ class Trainer:
 
         gradients = self._gradients(machine, v, h, signs)
         gradients |= self._layer_gradients(machine, v, h, field, observed, signs)
-        self.team.average([*gradients.values(), activity])
+        self.ranks.average([*gradients.values(), activity])
         for name, gradient in gradients.items():
             self.parameters.tensors[name].grad = gradient
         self.optimizer.step()
@@ -106,7 +106,7 @@ class Trainer:
         hidden = signed.sum(0)
         if self.gaussian:  # a large offset would cost the product its precision
             statistic = statistic - offset
-        weight = self.backend.product(statistic.T, signed)
+        weight = self.backend.accelerated(machine).weights.gradient(statistic, signed)
         if self.options.centring and not self.gaussian:  # subtracting it first would make sparse rows dense
             weight.addcmul_(offset[:, None], hidden, value=-1)
         if self.options.weight_decay:

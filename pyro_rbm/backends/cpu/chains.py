@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._util.randomness import new_seed
+from ...core.block_gibbs import NO_CLAMP, Base, Clamp
+from ...core.machine import Machine
 from ...layers import Layer
-from ...machine import Machine
-from ...randomness import new_seed
-from ..base import NO_CLAMP, Base, Chains, Clamp, Record
+from ..base import Chains, Record
 from ..units import not_compiled
-from . import enumeration, families, lanes, products
+from . import enumeration, families, lanes
 from .launch import launch, workers_for
 from .packing import pack
 from .products import aligned, new_plan, zeros
@@ -30,6 +31,7 @@ from .sweep import (
     advance_together,
     scratch_size,
 )
+from .weights import SkippingZeros
 
 _NO_BYTES = np.empty((0, 0, 0), np.int8)
 
@@ -136,9 +138,7 @@ class NumbaChains(Chains):
             return f"it runs on the CPU, and the model is on {machine.weight.device}"
         return not_compiled(machine)
 
-    def run(
-        self, sweeps: int, betas: Tensor | None = None, record: Record | None = None
-    ) -> dict[str, Tensor]:
+    def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         weight, dtype = self.machine.weight, self._one.dtype
         schedule = self._one if betas is None else np.ascontiguousarray(betas.numpy(), dtype)
         if len(schedule) not in (1, sweeps) or schedule.shape[1] not in (1, self.count):
@@ -186,10 +186,7 @@ class NumbaChains(Chains):
         return torch.from_numpy(self._hidden.side.field[:, : self.machine.hidden.width].copy())
 
     @staticmethod
-    def product(rows: Tensor, matrix: Tensor) -> Tensor:
-        # A small product is not worth a launch, and a large matrix needs the packing that BLAS does.
-        if matrix.shape[1] < LANES or len(rows) * matrix.numel() < 2**22 or matrix.numel() > 2**21:
-            return rows @ matrix
-        return products.product(rows, matrix)
+    def accelerated(machine: Machine) -> Machine:
+        return Machine(machine.visible, machine.hidden, SkippingZeros(machine.weight))
 
     log_normalizers = staticmethod(enumeration.log_normalizers)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...core.machine import Machine
 from ...layers import BernoulliLayer
-from ...machine import Machine
 from .families import draw_bit
 from .launch import inline, inner, kernel
 from .philox import GROUP, fill_uniform

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...machine import Machine, gaussian_rows
-from ...randomness import new_seed
+from ..._util.randomness import new_seed
+from ...core.machine import Machine
+from ...core.weights import Dense
 from .chains import NumbaChains
 from .launch import launch, workers_for
 from .packing import new_tiles
@@ -40,7 +41,7 @@ class Learner(NumbaChains):
             layer.side = layer.side._replace(weight=new_tiles(dtype, *own))
         self._statistic = zeros(dtype, 2 * most, self._visible.side.state.shape[1])
         self._h, self._field = zeros(dtype, 2, 2 * most, self._hidden.side.state.shape[1])
-        self.scale_gradients = zeros(dtype, shape[0] if gaussian_rows(machine.visible) else 0)
+        self.scale_gradients = zeros(dtype, shape[0] if machine.visible.continuous_rows else 0)
         self._shapes: dict[tuple[int, int], tuple[Work, Plan]] = {}
         self._work, self._plan = self._allocate(0, 0)
         self._launch(WEIGHT, Rule(0.0))
@@ -68,7 +69,9 @@ class Learner(NumbaChains):
             own.layer.replace(bias=torch.from_numpy(own.side.setting[0, NATURAL, : own.layer.width]))
             for own in (self._visible, self._hidden)
         )
-        return Machine(visible, hidden, torch.from_numpy(self._model.weight).view_as(self.machine.weight))
+        return Machine(
+            visible, hidden, Dense(torch.from_numpy(self._model.weight).view_as(self.machine.weight))
+        )
 
     def _launch(self, phase: int, rule: Rule) -> None:
         v, h, work = self._visible.side, self._hidden.side, self._work

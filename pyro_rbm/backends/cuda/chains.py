@@ -7,8 +7,9 @@ import triton
 from torch import Tensor
 from triton.language import constexpr
 
-from ...machine import Machine
-from ..base import NO_CLAMP, Base, Chains, Clamp, Record
+from ...core.block_gibbs import NO_CLAMP, Base, Clamp
+from ...core.machine import Machine
+from ..base import Chains, Record
 from ..reference import observe
 from ..units import not_compiled
 from . import tiled, tiles
@@ -75,9 +76,7 @@ class TritonChains(Chains):
             self._hidden = Side(machine.hidden, self.count, h, clamp.hidden, base_h)
             self.engine = engine(self._visible, self._hidden, packed(machine.weight))
 
-    def run(
-        self, sweeps: int, betas: Tensor | None = None, record: Record | None = None
-    ) -> dict[str, Tensor]:
+    def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         record = record if record and record.every <= sweeps else _NOTHING
         stretch, needs = self._needs(sweeps, betas, record)
         plan, kept = self._plan(needs), dict[str, Tensor]()

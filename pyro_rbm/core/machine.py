@@ -1,0 +1,150 @@
+"""Two layers and a weight: energies, fields and conditionals on plain tensors, with no Pyro state."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+
+from ..layers import Layer
+from .weights import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    r"""An RBM at temperature one, $p(v, h) \propto \exp\big(-e(v) - e(h) + t(v)^\top W t(h)\big)$.
+
+    Everything below the Pyro models works on this. Its methods trust their input.
+    """
+
+    visible: Layer
+    hidden: Layer
+    weights: Weights
+
+    @property
+    def weight(self) -> Tensor:
+        """The weights' trainable tensor, which also gives the model's dtype and device."""
+        return self.weights.tensor
+
+    def hidden_field(self, v: Tensor) -> Tensor:
+        return self.weights.upward(self.visible.statistic(v))
+
+    def visible_field(self, h: Tensor) -> Tensor:
+        return self.weights.downward(self.hidden.statistic(h))
+
+    def hidden_given(self, v: Tensor) -> TorchDistribution:
+        return self.hidden.conditional(self.hidden_field(v))
+
+    def visible_given(self, h: Tensor) -> TorchDistribution:
+        return self.visible.conditional(self.visible_field(h))
+
+    def energy(self, v: Tensor, h: Tensor) -> Tensor:
+        coupling = (self.hidden_field(v) * self.hidden.statistic(h)).sum(-1)
+        return self.visible.energy(v) + self.hidden.energy(h) - coupling
+
+    def free_energy(self, v: Tensor) -> Tensor:
+        r"""$F(v) = -\log \sum_h \exp(-E(v, h)) = e(v) - A(W^\top t(v))$."""
+        return self.visible.energy(v) - self.hidden.log_normalizer(self.hidden_field(v))
+
+    def transposed(self) -> "Machine":
+        """The same model with the layers' roles exchanged."""
+        return Machine(self.hidden, self.visible, self.weights.transposed())
+
+    def tempered(self, temperature: float) -> "Machine":
+        """The machine whose energy is this one's divided by `temperature`."""
+        if temperature == 1:
+            return self
+        visible, visible_gain = self.visible.tempered(temperature)
+        hidden, hidden_gain = self.hidden.tempered(temperature)
+        return Machine(visible, hidden, self.weights.scaled(visible_gain, hidden_gain / temperature))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Machine":
+        weights = self.weights.replace(function(self.weight))
+        return Machine(self.visible.map(function), self.hidden.map(function), weights)
+
+    def detach(self) -> "Machine":
+        return self.map(Tensor.detach)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every parameter, under the name that it has in an `RBM`."""
+        sides = {"visible": self.visible, "hidden": self.hidden}
+        named = {f"{side}_{name}": t for side, layer in sides.items() for name, t in layer.parameters.items()}
+        return {"weight": self.weight, **named}
+
+    def with_tensors(self, tensors: dict[str, Tensor]) -> "Machine":
+        """The inverse of `tensors`."""
+        visible, hidden = (
+            layer.replace(**{name: tensors[f"{side}_{name}"] for name in layer.parameters})
+            for side, layer in (("visible", self.visible), ("hidden", self.hidden))
+        )
+        return Machine(visible, hidden, self.weights.replace(tensors["weight"]))
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        shapes = (self.visible.batch_shape, self.hidden.batch_shape, self.weights.batch_shape)
+        return torch.broadcast_shapes(*shapes) if any(shapes) else torch.Size()
+
+    def members(self) -> Iterator["Machine"]:
+        """The machines of a batch one by one, in row-major order."""
+        shape = self.batch_shape
+        flat = {}
+        for name, tensor in self.tensors().items():
+            event = tensor.shape[-2:] if name == "weight" else tensor.shape[-1:]
+            flat[name] = tensor.expand(shape + event).reshape(-1, *event)
+        for i in range(shape.numel()):
+            yield self.with_tensors({name: tensor[i] for name, tensor in flat.items()})
+
+    def fingerprint(self) -> str:
+        """A digest of the families and parameter values, under which costly results are cached."""
+        families = [
+            (type(part), part.levels) for layer in (self.visible, self.hidden) for part in layer.parts
+        ]
+        options = [layer.arguments for layer in (*self.visible.parts, *self.hidden.parts)]
+        digest = hashlib.sha256(repr((families, options, self.weight.dtype, self.weight.device)).encode())
+        for tensor in self.tensors().values():
+            digest.update(repr(tensor.shape).encode())
+            digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def gaussian_coupling(self) -> Tensor | None:
+        """The largest singular value of the weights between Gaussian units, if there are any."""
+        if not any(part.continuous for part in self.hidden.parts):
+            return None
+        block = self.weights.matrix().detach()[..., self.visible.continuous_rows, :][
+            ..., self.hidden.continuous_rows
+        ]
+        return torch.linalg.matrix_norm(block, 2).max() if block.numel() else None
+
+    def check_shapes(self) -> None:
+        """Raise unless the parameters fit together. Reads no values."""
+        expected = (self.visible.width, self.hidden.width)
+        if self.weight.shape[-2:] != expected:
+            hint = " Pass its transpose." if self.weight.shape[-2:] == expected[::-1] else ""
+            raise ValueError(
+                f"weight has shape {tuple(self.weight.shape)}, but {self.visible} and {self.hidden} "
+                f"need (visible, hidden) = {expected}.{hint}"
+            )
+        for name, tensor in self.tensors().items():
+            if (tensor.device, tensor.dtype) != (self.weight.device, self.weight.dtype):
+                raise ValueError(
+                    f"{name} is {tensor.dtype} on {tensor.device}, but weight is {self.weight.dtype} on "
+                    f"{self.weight.device}. Give all parameters one dtype and device with .to()."
+                )
+
+    def check_values(self) -> None:
+        """Raise unless the parameters define a distribution."""
+        for name, tensor in self.tensors().items():
+            if not math.isfinite(tensor.detach().sum()):  # one pass, and no mask the size of the weight
+                raise ValueError(
+                    f"{name} holds NaN or infinite values. Load finite parameters, or lower the "
+                    "learning rate if they come from training."
+                )
+        coupling = self.gaussian_coupling()
+        if coupling is not None and coupling >= 1:
+            raise ValueError(
+                "This Gaussian-Gaussian model is improper: its density cannot be normalised unless the "
+                f"weight's largest singular value is below 1, and it is {coupling:.3g}. Scale the weight down."
+            )

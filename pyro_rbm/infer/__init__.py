@@ -1,1 +1,0 @@
-"""MCMC kernels, the many-chain driver and the SVI loss."""

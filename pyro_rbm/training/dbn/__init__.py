@@ -1,0 +1,1 @@
+"""Training deep belief nets: layer by layer, by up-down, and as classifiers."""

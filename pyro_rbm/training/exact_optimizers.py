@@ -1,0 +1,208 @@
+"""Maximise the exact likelihood of a small model with classical optimisers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.checks import positive_count
+from .._util.memory import require_memory
+from .._util.progress import progress_bar
+from ..core.machine import Machine
+from ..models.rbm import RBM
+from ..partition.enumeration import state_count
+from ..partition.exact import exact_log_partition, is_small
+from ..partition.incomplete_rows import free_energies, scorable, without_blanks
+from .batches import moments_of
+from .centring import Centred
+from .history import History
+
+_DENSE_PARAMETERS = 4000  # the most for which a Hessian, or SR1's estimate of it, is held
+
+
+class _Objective:
+    """Minus the mean log-likelihood plus the weight decay, of one flat float64 vector."""
+
+    def __init__(self, rbm: RBM, data: Any, weight_decay: float) -> None:
+        machine = rbm.machine()
+        rows = rbm.rows(data, scorable(machine))
+        gaps = any(chunk.isnan().any() for chunk in rows.chunks())
+        width = sum(machine.weight.shape) + (state_count(machine.hidden) if gaps else 0)
+        require_memory(32 * len(rows) * width, machine.weight.device, "An exact gradient", "Use fit().")
+        v = without_blanks(torch.cat(list(rows.chunks())).double())
+        distinct, counts = v.nan_to_num(math.inf).unique(dim=0, return_counts=True)  # NaN cannot be sorted
+        self.rows = distinct.masked_fill(distinct.isinf(), math.nan)
+        self.shares, self.weight_decay = counts.double() / len(v), weight_decay
+        # Discrete units keep the plain coordinates of the textbook. Real ones are centred, to be free of their offset.
+        centring, machine = bool(machine.visible.continuous_rows), machine.map(Tensor.double)
+        rows.layer = machine.visible
+        self.parameters = Centred(machine, moments_of(machine.visible, rows), centring)
+        self.start = torch.cat([x.flatten() for x in self.parameters.tensors.values()]).cpu().numpy()
+
+    def machine(self, point: Tensor) -> Machine:
+        shapes = self.parameters.tensors
+        pieces = point.to(self.rows).split([x.numel() for x in shapes.values()])
+        return self.parameters.machine(
+            {name: piece.view_as(x) for (name, x), piece in zip(shapes.items(), pieces)}
+        )
+
+    def penalty(self, machine: Machine) -> Tensor:
+        return self.weight_decay / 2 * machine.weight.square().sum()
+
+    def loss(self, point: Tensor) -> Tensor:
+        machine = self.machine(point)
+        if not point.isfinite().all() or (machine.gaussian_coupling() or 0) >= 1:
+            return point.nan_to_num().tanh().sum() + 1e30  # outside the domain: a trust region shrinks
+        return (
+            self.shares @ free_energies(machine, self.rows)
+            + exact_log_partition(machine)
+            + self.penalty(machine)
+        )
+
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        leaf = torch.tensor(point, requires_grad=True)
+        loss = self.loss(leaf)
+        return loss.item(), torch.autograd.grad(loss, leaf)[0].numpy()
+
+    def curvature(self, point: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The product of the Hessian with a vector."""
+        leaf = torch.tensor(point, requires_grad=True)
+        (gradient,) = torch.autograd.grad(self.loss(leaf), leaf, create_graph=True)
+        return lambda vector: torch.autograd.grad(gradient, leaf, torch.tensor(vector).flatten(), True)[
+            0
+        ].numpy()
+
+    def hessian(self, point: np.ndarray) -> np.ndarray:
+        return np.apply_along_axis(self.curvature(point), 1, np.eye(len(point)))
+
+    def critical_step(self, point: np.ndarray) -> float:
+        from scipy.sparse.linalg import LinearOperator, eigsh
+
+        operator = LinearOperator((len(point),) * 2, self.curvature(point), dtype=float)
+        start = np.random.default_rng(0).standard_normal(len(point))
+        return 2 / float(eigsh(operator, 1, which="LA", v0=start, ncv=min(len(point), 10), tol=1e-4)[0][0])
+
+
+@torch.enable_grad()
+def fit_exact(
+    rbm: RBM,
+    data: Any,
+    optimizer: Literal["gradient", "newton", "sr1", "lbfgs"] = "lbfgs",
+    *,
+    iterations: int = 1000,
+    step_size: float | None = None,
+    weight_decay: float = 0.0,
+    tolerance: float = 1e-8,
+    progress: bool = True,
+) -> History:
+    r"""Train a small RBM in place on its exact log-likelihood, in float64.
+
+    Near a strict maximum, the gradient's norm falls linearly under gradient ascent, superlinearly under SR1 and
+    quadratically under Newton's method. The last two work in a trust region, since the problem is not convex.
+
+    >>> from pyro_rbm import datasets
+    >>> history = fit_exact(RBM(4, 2), datasets.bars_and_stripes(2), "newton", weight_decay=0.01)
+    >>> history["gradient_norm"][-1] < 1e-6
+    True
+
+    Args:
+        rbm: A model whose log Z is exact.
+        data: Rows. They may have NaN if the hidden layer is small enough to sum over.
+        optimizer: `"gradient"`, `"newton"`, `"sr1"` or `"lbfgs"`.
+        iterations: The most steps.
+        step_size: For gradient ascent. By default, half the critical step at the start, and halved
+            again whenever it overshoots.
+        weight_decay: The weight of the penalty ½‖W‖². Without one, the maximum is often at infinity.
+        tolerance: The gradient norm at which to stop.
+        progress: Whether a long run shows a progress bar.
+
+    Returns:
+        The `"log_likelihood"`, `"objective"` and `"gradient_norm"` at the start and after each step that moved,
+        and the `critical_step` at the end.
+    """
+    from scipy import optimize
+
+    methods = {"newton": "trust-exact", "sr1": "trust-ncg", "lbfgs": "L-BFGS-B"}
+    if optimizer not in ("gradient", *methods):
+        raise ValueError(f"optimizer must be 'gradient', 'newton', 'sr1' or 'lbfgs', not {optimizer!r}.")
+    if step_size is not None and not (optimizer == "gradient" and step_size > 0):
+        raise ValueError(
+            "step_size must be positive, and is for optimizer='gradient': the others choose their own."
+        )
+    if not is_small(rbm.machine()):
+        raise ValueError(f"fit_exact needs an exact log Z, and {rbm} is too large to enumerate. Use fit().")
+    iterations, objective, history = (
+        positive_count(iterations, "iterations"),
+        _Objective(rbm, data, weight_decay),
+        History(),
+    )
+    point = objective.start
+    if optimizer in ("newton", "sr1") and len(point) > _DENSE_PARAMETERS:
+        raise ValueError(
+            f"{optimizer} holds a dense Hessian, so it takes at most {_DENSE_PARAMETERS:,} parameters, and this "
+            f"model has {len(point):,}. Use optimizer='lbfgs'."
+        )
+    latest: dict[bytes, tuple[float, np.ndarray]] = {}
+
+    def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
+        if x.tobytes() not in latest:
+            latest.clear()
+            latest[x.tobytes()] = objective(x)
+        return latest[x.tobytes()]
+
+    def accept(x: np.ndarray) -> None:
+        nonlocal point
+        if len(history) and np.array_equal(x, point):
+            return  # the trust region shrank instead
+        (loss, gradient), machine = evaluate(x), objective.machine(torch.tensor(x))
+        if not loss < 1e30:
+            raise FloatingPointError(
+                "Gradient ascent diverged. The model keeps its last finite parameters. Lower step_size."
+            )
+        point = x.copy()
+        rbm.assign(machine)
+        norm = float(np.linalg.norm(gradient))
+        history.append(
+            iteration=len(history),
+            log_likelihood=float(objective.penalty(machine)) - loss,
+            objective=-loss,
+            gradient_norm=norm,
+        )
+        bar.update()
+
+    with progress_bar(iterations + 1, "Optimising", "steps", progress) as bar:
+        accept(point)
+        if optimizer == "gradient":
+            step = step_size or objective.critical_step(point) / 2
+            for _ in range(iterations):
+                loss, gradient = evaluate(point)
+                if history["gradient_norm"][-1] <= tolerance:
+                    break
+                # The curvature grows on the way, so the default step is halved when it gains too little.
+                while not step_size and evaluate(point - step * gradient)[0] > loss - step * (
+                    gradient @ gradient
+                ) / 10 + 1e-13 * abs(loss):
+                    step /= 2
+                accept(point - step * gradient)
+        else:
+            hessian = {"newton": objective.hessian, "sr1": optimize.SR1()}.get(optimizer)
+            options = {"maxiter": iterations, "gtol": tolerance}
+            if optimizer == "lbfgs":  # its test is on the gradient's largest entry
+                options |= {"gtol": tolerance / math.sqrt(len(point)), "ftol": 0}
+            optimize.minimize(
+                evaluate,
+                point,
+                jac=True,
+                hess=hessian,
+                method=methods[optimizer],
+                callback=accept,
+                options=options,
+            )
+    history.stopped = (
+        "the tolerance" if history["gradient_norm"][-1] <= tolerance else "the budget or rounding"
+    )
+    history.critical_step = objective.critical_step(point)
+    return history

@@ -1,0 +1,1 @@
+"""Contrastive divergence as a loss for Pyro's SVI."""

@@ -1,0 +1,261 @@
+"""Contrastive divergence as a loss for Pyro's SVI."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.trace_struct import Trace
+from pyro.poutine.util import prune_subsample_sites
+from torch import Tensor
+
+from ... import backends
+from ..._util.checks import positive_count
+from ...backends import NO_CLAMP, Clamp
+from ...backends.reference import ReferenceChains
+from ...core.machine import Machine
+from ...data.arrays import ANYTHING, as_values
+from ...mcmc.target import flattened
+from ...models.distribution import RBMDistribution
+from ...partition.exact import exact_log_partition, is_small
+from ...tracing.graph import ModelGraph, is_bookkeeping, read
+from ...tracing.node import refusal, unwrap
+from ...tracing.replay import Values
+from .energy_phases import Phases, energy_sites
+
+_FILLING = 20  # the fewest sweeps for the missing units of a row
+
+
+class ContrastiveDivergence(Trace_ELBO):
+    r"""The ELBO's gradient, with each intractable $\nabla \log Z$ estimated by $k$ Gibbs sweeps.
+
+    $$\nabla \log p(v) \approx \nabla F(\tilde v) - \nabla F(v), \qquad \tilde v = k \text{ sweeps from } v$$
+
+    This stands in for `log_prob` at every `RBMDistribution` site, and likewise for sites that `pyro.factor`
+    ties into an energy. The guide covers any other latent sites, such as weights with a prior. It may be
+    None, and need not cover hidden layers. The loss's value is a difference of energies, not a likelihood:
+    follow training with `log_likelihood`.
+
+    >>> from pyro.infer import SVI
+    >>> from pyro.optim import Adam
+    >>> from pyro_rbm import RBM
+    >>> rbm = RBM(6, 4)
+    >>> svi = SVI(rbm, None, Adam({"lr": 0.1}), loss=ContrastiveDivergence(k=1))
+    >>> for _ in range(20):
+    ...     loss = svi.step(torch.ones(32, 6))
+    >>> bool((rbm.visible_bias > 0).all())
+    True
+
+    Args:
+        k: The sweeps of the negative phase.
+        persistent: Whether each RBM site's chains carry on from the last step, rather than from the data.
+            This needs parameters that all rows share.
+        num_particles: The draws of the guide that are averaged in one step.
+    """
+
+    def __init__(self, k: int = 1, persistent: bool = False, num_particles: int = 1) -> None:
+        super().__init__(num_particles=positive_count(num_particles, "num_particles"))
+        self.k, self.persistent = positive_count(k, "k"), persistent
+        self._chains: Values = {}
+        self._baselines: Values = {}
+        self._structure: tuple[Any, ModelGraph, Phases | None] | None = None
+
+    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
+        guide_trace = Trace() if guide is None else poutine.trace(guide).get_trace(*args, **kwargs)
+        guided = {name for name, site in _sites(guide_trace).items() if not site["is_observed"]}
+        call = partial(poutine.replay(model, guide_trace), *args, **kwargs)
+        completion = _Completion(max(self.k, _FILLING))
+        trace = poutine.trace(completion(call)).get_trace()
+        reading, phases = self._read(model, call, trace, guide_trace, guided)
+        if phases:
+            trace = self._contrast_energy(phases, call, trace)
+        energy = {*phases.members, *phases.factors} if phases else set()
+        completion.restore(trace, reading, energy)
+        _drop_leaves(trace, guide_trace, reading, guided, energy)
+        # Pyro trains a site that has no reparameterised draw by the values of the terms, not their gradients.
+        scored = any(not site["fn"].has_rsample for n, site in _sites(guide_trace).items() if n in guided)
+        for name, node in reading.nodes.items():
+            upstream = node.parents & guided if scored else set()
+            if upstream and (name in energy or (node.is_rbm and not is_small(node.fn.base.machine))):
+                raise refusal(
+                    name,
+                    f"has a log Z that depends on {sorted(upstream)} and cannot be computed, which a guide "
+                    "with discrete sites needs. Give the guide only sites with rsample, or use a small RBM.",
+                )
+            if node.is_rbm:
+                self._contrast_rbm(trace.nodes[name], bool(upstream), scored and name in guided)
+        trace, guide_trace = prune_subsample_sites(trace), prune_subsample_sites(guide_trace)
+        trace.compute_log_prob()
+        guide_trace.compute_score_parts()
+        return trace, guide_trace
+
+    def _read(
+        self, model: Any, call: Callable[[], Any], trace: Trace, guide_trace: Trace, guided: set[str]
+    ) -> tuple[ModelGraph, Phases | None]:
+        """The model's structure, which is read again only when its sites change."""
+        key = model, guided, [(name, site["is_observed"]) for name, site in _sites(trace).items()]
+        if self._structure is None or self._structure[0] != key:
+            reading = read(call, soft=True)
+            for name in guided - reading.nodes.keys():
+                if not _sites(guide_trace)[name]["infer"].get("is_auxiliary"):
+                    raise refusal(name, "is in the guide but not in the model. Take it out of the guide.")
+            members, factors = energy_sites(reading, guided)
+            if not (members or any(node.is_rbm for node in reading.nodes.values())):
+                raise ValueError(
+                    "The model has no RBMDistribution site, and no sites tied by pyro.factor, so there is "
+                    "nothing to contrast. Use Trace_ELBO."
+                )
+            if members and self.persistent:
+                raise refusal(
+                    factors[0], "is a hand-written energy, whose chains cannot persist. Drop persistent."
+                )
+            self._structure = key, reading, Phases(members, factors) if members else None
+        return self._structure[1:]
+
+    def _contrast_rbm(self, site: Any, exact_value: bool, unbiased_value: bool) -> None:
+        fn, name = unwrap(site), site["name"]
+        machine = fn.base.machine
+        v = site["value"].to(machine.weight)
+        v = v.expand(torch.broadcast_shapes(v.shape, fn.base.shape()))
+        if not self.persistent:
+            negative = _free_energy(machine, _sweep(machine, v, self.k))
+        elif machine.batch_shape.numel() > 1:
+            raise refusal(
+                name, "has parameters that differ by row, so no chain can persist. Drop persistent."
+            )
+        else:
+            chains = _sweep(machine, self._chains.get(name, v), self.k)
+            self._chains[name] = chains if torch.is_grad_enabled() else self._chains.get(name, v)
+            negative = _free_energy(machine, chains).mean()
+        if exact_value:
+            negative = negative - negative.detach() - exact_log_partition(machine.detach()).to(negative)
+        elif unbiased_value:  # this step's chains began at the guide's draw, and the last step's did not
+            baseline, self._baselines[name] = self._baselines.get(name, 0.0), negative.detach().mean()
+            negative = negative - negative.detach() + baseline
+        entries = fn.weighted(negative - _free_energy(machine, v))
+        _set_log_prob(site, entries.sum(tuple(range(-fn.summed, 0))) if fn.summed else entries)
+
+    def _contrast_energy(self, phases: Phases, call: Callable[[], Any], trace: Trace) -> Trace:
+        """A trace at the positive phase's values, whose energy terms have the negative phase's taken off."""
+        same: dict[str, Any] = {name: site["value"] for name, site in trace.nodes.items() if _is_plate(site)}
+        call = _Substitution(same)(call)
+        values = phases(call, self.k)
+        positive, negative = (
+            poutine.trace(_Completion(max(self.k, _FILLING))(_Substitution(own)(call))).get_trace()
+            for own in values
+        )
+        energy = {*phases.members, *phases.factors}
+        for each in (positive, negative):
+            each.compute_log_prob(lambda name, site: name in energy)
+        for name in energy:
+            _set_log_prob(
+                positive.nodes[name], positive.nodes[name]["log_prob"] - negative.nodes[name]["log_prob"]
+            )
+        return positive
+
+
+def _is_plate(site: Any) -> bool:
+    return site["type"] == "sample" and poutine.util.site_is_subsample(site)
+
+
+def _sites(trace: Trace) -> dict[str, Any]:
+    return {
+        n: site for n, site in trace.nodes.items() if site["type"] == "sample" and not is_bookkeeping(site)
+    }
+
+
+def _set_log_prob(site: Any, log_prob: Tensor) -> None:
+    site["log_prob"], site["log_prob_sum"] = log_prob, log_prob.sum()
+
+
+def _drop_leaves(
+    trace: Trace, guide_trace: Trace, reading: ModelGraph, guided: set[str], energy: set[str]
+) -> None:
+    """Remove the latent sites that sum out of the ELBO, and refuse any other that nothing covers."""
+    for name, site in _sites(trace).items():
+        if name in guided and _is_exact_leaf(reading, site, guide_trace.nodes[name]):
+            guide_trace.remove_node(name)
+            trace.remove_node(name)
+        elif not (site["is_observed"] or name in guided or name in energy):
+            if name not in reading.ancestral and (
+                reading.children(name) or not reading.nodes[name].hidden_of
+            ):
+                raise refusal(name, "is latent, and the data depend on it. Add it to the guide.")
+            trace.remove_node(name)
+
+
+@torch.no_grad()
+def _is_exact_leaf(reading: ModelGraph, site: Any, guide_site: Any) -> bool:
+    """Whether this is a hidden layer whose guide is its conditional, so that the two terms add only noise."""
+    name, value = site["name"], site["value"]
+    if reading.nodes[name].hidden_of is None or reading.children(name):
+        return False
+    return torch.equal(site["fn"].log_prob(value), guide_site["fn"].log_prob(value))
+
+
+def _free_energy(machine: Machine, v: Tensor) -> Tensor:
+    if v.ndim == machine.weight.ndim == 2 and not machine.visible.batch_shape:
+        return backends.accelerated(machine).free_energy(v)
+    return machine.free_energy(v)
+
+
+@torch.no_grad()
+def _sweep(machine: Machine, v: Tensor, sweeps: int, known: Tensor | None = None) -> Tensor:
+    """Where a chain from each row of `v` is after `sweeps` sweeps, with the `known` units held."""
+    machine, rows = flattened(machine.detach(), v.shape[:-1]), v.detach().reshape(-1, v.shape[-1])
+    clamp = NO_CLAMP if known is None else Clamp(known.reshape(rows.shape))
+    start = backends.start if machine.weight.ndim == 2 else ReferenceChains  # a weight for each row
+    chains = start(machine, rows, None, clamp)
+    chains.run(sweeps)
+    return chains.state()[0].reshape(v.shape)
+
+
+class _Substitution(Messenger):
+    def __init__(self, values: Values) -> None:
+        super().__init__()
+        self.values = values
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.values:
+            msg["value"] = self.values[msg["name"]]
+
+
+class _Completion(Messenger):
+    """Checks the value of each RBM site, and draws its missing units given the others."""
+
+    def __init__(self, sweeps: int) -> None:
+        super().__init__()
+        self.sweeps = sweeps
+        self.incomplete: Values = {}
+
+    def restore(self, trace: Trace, reading: ModelGraph, energy: set[str]) -> None:
+        """Put back the NaN of sites that no chain fills in, and refuse a filling that ignored evidence."""
+        for name, data in self.incomplete.items():
+            if not reading.nodes[name].is_rbm:
+                if name not in energy:
+                    trace.nodes[name]["value"] = data
+            elif any(trace.nodes[child.name]["is_observed"] for child in reading.children(name)):
+                raise refusal(
+                    name, "has missing units and observed sites below it. Sample them in the guide."
+                )
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if is_bookkeeping(msg):
+            return
+        name, rbm = msg["name"], unwrap(msg).base
+        if isinstance(rbm, RBMDistribution):
+            if msg["value"] is None:
+                raise refusal(
+                    name, "is an RBM with no data. Pass data to svi.step, or add the site to the guide."
+                )
+            msg["value"] = as_values(msg["value"], rbm.visible, ANYTHING, f"The value of site {name!r}")
+        v = msg["value"]
+        if isinstance(v, Tensor) and v.isnan().any():
+            self.incomplete[name], msg["value"] = v, v.nan_to_num()  # an energy's chains fill these in later
+            if isinstance(rbm, RBMDistribution):
+                v, machine = v.expand(torch.broadcast_shapes(v.shape, rbm.shape())), rbm.machine.detach()
+                guess = machine.visible.draw(v.new_zeros(*v.shape[:-1], machine.visible.width))
+                msg["value"] = _sweep(machine, torch.where(v.isnan(), guess, v), self.sweeps, ~v.isnan())
