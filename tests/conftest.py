@@ -1,3 +1,5 @@
+import os
+
 import matplotlib
 import pyro
 import pytest
@@ -12,4 +14,4 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def fresh_pyro():
     pyro.clear_param_store()
-    pyro.set_rng_seed(0)
+    pyro.set_rng_seed(int(os.environ.get("TEST_SEED", 0)))  # the tests must hold for any random stream
