@@ -109,7 +109,12 @@ class Chains(ABC):
         """The field that the current v puts on the hidden layer."""
         return self.machine.hidden_field(self.state()[0])
 
-    # Two bulk operations that a back end may speed up.
+    # Operations that a back end may speed up.
+
+    @classmethod
+    def fused_update(cls) -> type | None:
+        """The class that does a whole training update in compiled code, or None if this back end has none."""
+        return None
 
     @staticmethod
     def accelerated(machine: Machine) -> Machine:

@@ -185,6 +185,12 @@ class NumbaChains(Chains):
             self.run(0)
         return torch.from_numpy(self._hidden.side.field[:, : self.machine.hidden.width].copy())
 
+    @classmethod
+    def fused_update(cls) -> type | None:
+        from .learner import Learner  # which builds on this class
+
+        return Learner
+
     @staticmethod
     def accelerated(machine: Machine) -> Machine:
         return Machine(machine.visible, machine.hidden, SkippingZeros(machine.weight))
