@@ -1,6 +1,7 @@
 """Turn arrays into tensors that a layer accepts, or say what is wrong with them."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -69,7 +70,19 @@ def check_width(shape: tuple[int, ...], layer: Layer, name: str = "data") -> Non
         )
 
 
-def check_values(x: Tensor, layer: Layer, allow: Allow, name: str = "data") -> None:
+def columns_of(data: Any, layer: Layer) -> list[Any]:
+    """The names of the columns, if `data` is a DataFrame with one for each unit."""
+    return data.columns.tolist() if is_frame(data) and data.shape[1] == layer.size else []
+
+
+def describe(unit: int, columns: Sequence[Any] = ()) -> str:
+    """Words for a unit in an error message: its column's name if it has one, and otherwise its number."""
+    return f"column {columns[unit]!r}" if columns else f"unit {unit}"
+
+
+def check_values(
+    x: Tensor, layer: Layer, allow: Allow, name: str = "data", columns: Sequence[Any] = ()
+) -> None:
     good = layer.contains(x, allow.soft)
     if good.view(torch.uint8).min() if good.numel() else True:
         return
@@ -80,19 +93,23 @@ def check_values(x: Tensor, layer: Layer, allow: Allow, name: str = "data") -> N
     value, unit = x[tuple(where)].item(), where[-1]
     if value != value:
         raise ValueError(
-            f"{name} has NaN in unit {unit}, and this call needs complete rows. Drop those rows, "
+            f"{name} has NaN in {describe(unit, columns)}, and this call needs complete rows. Drop those rows, "
             "or fill them with impute(rbm, data)."
         )
-    raise ValueError(f"{name} has the value {value:g} in unit {unit}, which must be {layer.expects(unit)}.")
+    raise ValueError(
+        f"{name} has the value {value:g} in {describe(unit, columns)}, which must be {layer.expects(unit)}."
+    )
 
 
-def as_values(data: Any, layer: Layer, allow: Allow = STRICT, name: str = "data") -> Tensor:
+def as_values(
+    data: Any, layer: Layer, allow: Allow = STRICT, name: str = "data", columns: Sequence[Any] = ()
+) -> Tensor:
     """Checked values of `layer`, with shape `(..., size)`. One-hot rows become category numbers."""
-    x = as_tensor(data, layer.bias, name)
+    x, columns = as_tensor(data, layer.bias, name), columns or columns_of(data, layer)
     check_width(x.shape, layer, name)
     if x.shape[-1] != layer.size:
         x = _from_one_hot(x, layer, name)
-    check_values(x, layer, allow, name)
+    check_values(x, layer, allow, name, columns)
     return x
 
 

@@ -1,17 +1,28 @@
 """A data set that is read one batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers import Layer
-from .arrays import STRICT, Allow, as_tensor, as_values, check_width, is_frame, is_sparse
+from ..layers import GaussianLayer, Layer
+from .arrays import (
+    ANYTHING,
+    STRICT,
+    Allow,
+    as_tensor,
+    as_values,
+    check_width,
+    columns_of,
+    describe,
+    is_sparse,
+)
 
 CHUNK = 2**20  # numbers held at once while passing over a data set
-_REORDERED = 2**28  # bytes
+_REORDERED = 2**28  # bytes up to which a column-major array is worth copying, for faster batches
+_OVERVIEW = 256  # rows that show a column's magnitude and spread well enough
 
 
 class Rows:
@@ -21,11 +32,17 @@ class Rows:
     bytes until they are read. A subclass can compute its rows by overriding `take` and `chunk`.
     """
 
-    def __init__(self, data: Any, layer: Layer, allow: Allow = STRICT, name: str = "data") -> None:
+    columns: Sequence[Any] = ()  # their names, if the rows come from a table
+
+    def __init__(
+        self, data: Any, layer: Layer, allow: Allow = STRICT, name: str = "data", columns: Sequence[Any] = ()
+    ) -> None:
+        self.columns = columns or columns_of(data, layer)
         if is_sparse(data):
             data = data.tocsr()
-        elif is_frame(data) or not isinstance(data, Tensor | np.ndarray):
-            data = as_tensor(data, layer.bias, name)
+        elif not isinstance(data, Tensor | np.ndarray):
+            exact = any(part.continuous for part in layer.parts)  # so that `overview` sees every digit
+            data = as_tensor(data, layer.bias.double() if exact else layer.bias, name)
         if isinstance(data, Tensor):
             data = data.detach().to_dense()
         elif type(data) is np.ndarray and data.nbytes <= _REORDERED:
@@ -38,12 +55,31 @@ class Rows:
         self.source = data if data.ndim == 2 else data.reshape(1, -1)
         self.layer, self.allow, self.name = layer, allow, name
 
+    @staticmethod
+    def of_numbers(data: Any, like: Tensor | None = None, name: str = "data") -> "Rows":
+        """Rows of any width and any numbers, NaN included, read like `like` or else as float64."""
+        device = data.device if isinstance(data, Tensor) else "cpu"
+        like = torch.empty(0, dtype=torch.float64, device=device) if like is None else like
+        data = data if hasattr(data, "shape") else as_tensor(data, like.double(), name)
+        width = max(data.shape[-1], 1) if data.shape else 1
+        return Rows(data, GaussianLayer(width).map(lambda tensor: tensor.to(like)), ANYTHING, name)
+
+    def describe(self, unit: int) -> str:
+        """Words for a unit in an error message, such as "column 'age'" or "unit 7"."""
+        return describe(unit, self.columns)
+
+    def overview(self) -> Tensor:
+        """A few evenly spaced rows, unchecked, in float64 on the CPU."""
+        rows = self.source[:: -(-len(self) // _OVERVIEW)]
+        like = torch.empty(0, dtype=torch.float64, device="cpu")
+        return as_tensor(rows.cpu() if isinstance(rows, Tensor) else rows, like, self.name)
+
     def __len__(self) -> int:
         return int(self.source.shape[0])
 
     def chunk(self, start: int, stop: int) -> Tensor:
         """Consecutive rows, checked."""
-        return as_values(self.source[start:stop], self.layer, self.allow, self.name)
+        return as_values(self.source[start:stop], self.layer, self.allow, self.name, self.columns)
 
     def chunks(self, rows: int | None = None) -> Iterator[Tensor]:
         """All rows in order, checked, in pieces of bounded size."""
@@ -63,6 +99,6 @@ class Rows:
 
     def pick(self, count: int) -> Tensor:
         """`count` rows at random, checked, repeating none until all have been used."""
-        order = torch.randperm(len(self))[:count]
+        order = torch.randperm(len(self), device="cpu")[:count]
         index = order.repeat(-(-count // len(order)))[:count]
-        return as_values(self.take(index), self.layer, self.allow, self.name)
+        return as_values(self.take(index), self.layer, self.allow, self.name, self.columns)

@@ -88,6 +88,8 @@ class DBN(Module):
             dbn = cls([rbms[0].visible, *(rbm.hidden for rbm in rbms)], name)
         dbn._hold([RBM.from_machine(rbm.machine()).to(rbms[0].weight) for rbm in rbms])
         dbn.rbms[0].schema = rbms[0].schema
+        for copy, rbm in zip(dbn.rbms, rbms):
+            copy.initialized = rbm.initialized
         return dbn
 
     @classmethod
@@ -118,7 +120,7 @@ class DBN(Module):
     @property
     def tied(self) -> bool:
         """Whether recognition uses the generative weights."""
-        return "recognition_weight_0" not in self._parameters
+        return "recognition_weight_0" not in (*self.leaves(), *self.priors())
 
     def untie(self) -> Self:
         """Give recognition weights of its own, which start as copies. `up_down` does this itself."""
@@ -149,6 +151,17 @@ class DBN(Module):
         for machine in recognition:
             machine.check_values()
         return Stack(generative, recognition, top)
+
+    def assign(self, stack: Stack) -> None:
+        """Set the parameters, through their constraints, so that `stack()` returns this one.
+
+        Below the top, the hidden biases are recognition's, and so are the recognition weights if they are untied.
+        """
+        for rbm, down, up in zip(self.rbms, stack.generative, stack.recognition):
+            rbm.assign(replace(down, hidden=up.hidden))
+        self.rbms[-1].assign(stack.top)
+        if not self.tied:
+            self.write({f"recognition_weight_{i}": up.weight for i, up in enumerate(stack.recognition)})
 
     # The Pyro models
 

@@ -1,20 +1,27 @@
-"""What the ready-made Pyro modules have in common."""
+"""What the ready-made Pyro modules have in common: owning parameters, and sharing them with Pyro."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import count
+from itertools import chain, count
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import pyro
+import torch
 from pyro.nn import PyroModule
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
+from torch.distributions import transform_to
+from torch.distributions.constraints import Constraint, real
 
 from ..layers import Layer
 
+_RAW = "_unconstrained"  # the suffix under which a PyroModule keeps the tensor behind a PyroParam
+_owned: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # what our models have put in Pyro's store
+
 
 class Module(PyroModule):
-    """A `PyroModule` whose parameters never collide with another object's in Pyro's global store."""
+    """A `PyroModule` whose parameters obey Pyro's handlers, and are never shared with another model."""
 
     def __init__(self, name: str | None) -> None:
         super().__init__(name or type(self).__name__.lower())
@@ -38,21 +45,7 @@ class Module(PyroModule):
             nullcontext() if data is None or data.ndim == 1 else pyro.plate(self.site("data"), data.shape[-2])
         )
 
-    def _pyro_get_fullname(self, name: str) -> str:
-        # Pyro would hand the second owner of a name the first one's tensor, so that SVI trains the wrong
-        # model. The second owner's name gets a number instead.
-        fullname, parameter = super()._pyro_get_fullname(name), self._parameters.get(name)
-        if parameter is None:
-            return fullname
-        stored, prefix = pyro.get_param_store()._params, fullname.removesuffix(f".{name}")
-        candidates = (fullname if n == 1 else f"{prefix}_{n}.{name}" for n in count(1))
-        return next(candidate for candidate in candidates if stored.get(candidate, parameter) is parameter)
-
-    @contextmanager
-    def visible_to_pyro(self) -> Iterator[None]:
-        """Under a Pyro handler, make the parameters that are read inside the block `pyro.param` sites."""
-        with self._pyro_context if am_i_wrapped() else nullcontext():
-            yield
+    # Owning parameters
 
     def own(self, prefix: str, layer: Layer) -> None:
         """Hold a copy of each of the layer's tensors as the parameter `prefix_name`."""
@@ -69,3 +62,83 @@ class Module(PyroModule):
     def bound(self, prefix: str, layer: Layer) -> Layer:
         """The layer with the current values of the parameters that `own` made for it."""
         return layer.replace(**{name: getattr(self, f"{prefix}_{name}") for name in layer.parameters})
+
+    def leaves(self) -> dict[str, Tensor]:
+        """The tensor that is stored for each parameter. For a `PyroParam` it is the unconstrained one."""
+        named = chain(self.named_parameters("", False, False), self.named_buffers(recurse=False))
+        return {name.removesuffix(_RAW): tensor for name, tensor in named}
+
+    def frozen(self) -> set[str]:
+        """The parameters that training leaves alone: a layer's fixed ones, and any that need no gradient."""
+        return {name for name, tensor in self.leaves().items() if not tensor.requires_grad}
+
+    def constraints(self) -> dict[str, Constraint]:
+        """The constraint of each `PyroParam` that has one. It binds the parameter, not its tempered value."""
+        return {name: rule for name, (rule, _) in self._pyro_params.items() if rule is not real}
+
+    def priors(self) -> list[str]:
+        """The parameters that a `PyroSample` has replaced."""
+        return list(self._pyro_samples)
+
+    @torch.no_grad()
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        """Set these parameters in place, through their constraints. If one is refused, none changes."""
+        leaves, rules, raw = self.leaves(), self.constraints(), dict(values)
+        for name, value in values.items():
+            if name not in leaves:
+                raise ValueError(f"{name} has a prior, so it has no value to set. Train the model with SVI.")
+            if name in rules:
+                transform = transform_to(rules[name])
+                raw[name] = transform.inv(value).nan_to_num(torch.nan)
+                if not torch.allclose(transform(raw[name]), value, rtol=1e-4, atol=1e-5):
+                    raise ValueError(f"The new value of {name} breaks its constraint, {rules[name]}.")
+        for name, value in raw.items():
+            leaves[name].copy_(value)
+
+    # Sharing them with Pyro
+
+    @contextmanager
+    def visible_to_pyro(self) -> Iterator[None]:
+        """Under a Pyro handler, make the parameters that are read inside the block `pyro.param` sites."""
+        with self._pyro_context if am_i_wrapped() else nullcontext():
+            yield
+
+    def __getattr__(self, name: str) -> Any:
+        # PyroModule announces a plain parameter but drops the handlers' answer, so that `substitute`, `lift` and
+        # `replay` would have no effect.
+        parameter = vars(self).get("_parameters", {}).get(name)
+        if parameter is None or name.endswith(_RAW) or not self._pyro_context.active:
+            return super().__getattr__(name)
+        trainable = parameter.requires_grad
+        value = pyro.param(self._pyro_get_fullname(name), parameter)
+        if parameter.requires_grad != trainable:  # the store thaws whatever it is given
+            parameter.requires_grad_(trainable)
+        return value
+
+    def _pyro_get_fullname(self, name: str) -> str:
+        """The parameter's name in Pyro's store, from which it takes any value that was restored there.
+
+        Pyro would hand the second owner of a name the first one's tensor, so that SVI trains the wrong model.
+        The second owner's name gets a number instead, as in `"rbm_2.weight"`.
+        """
+        plain, known = super()._pyro_get_fullname(name), vars(self).setdefault("_store_names", {})
+        leaf = self._parameters.get(name, self._parameters.get(name + _RAW))
+        if leaf is None:  # a prior's site, or a parameter that is being deleted
+            return known.pop(name, plain)
+        store, prefix = pyro.get_param_store(), plain.removesuffix(f".{name}")
+        stored = store._params
+        numbered = (f"{prefix}_{n}.{name}" for n in count(2))
+        for fullname in chain([known[name]] if known.get(name) in stored else [], [plain], numbered):
+            other = stored.get(fullname, leaf)
+            if other is leaf or id(other) not in _owned:
+                break
+        if other is not leaf:
+            if other.shape != leaf.shape:
+                raise ValueError(
+                    f"Pyro's store has {fullname!r} with shape {tuple(other.shape)}, and this model needs "
+                    f"{tuple(leaf.shape)}. Give the model another name, or call pyro.clear_param_store()."
+                )
+            self.write({name: store[fullname]})
+            del store[fullname]
+        known[name], _owned[id(leaf)] = fullname, leaf
+        return fullname

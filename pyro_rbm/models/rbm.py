@@ -1,5 +1,6 @@
 """The ready-made RBM."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from numbers import Integral
 from typing import Any, Self
@@ -9,10 +10,13 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
+from .._util.hashing import digest
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
+from ..data.inspection import are_probabilities
 from ..data.rows import Rows
 from ..data.tables import MAX_CATEGORIES, Schema
 from ..layers import BernoulliLayer, GaussianLayer, Layer, LayerLike, as_layer
@@ -47,6 +51,7 @@ class RBM(Module):
     visible_bias: Tensor
     hidden_bias: Tensor
 
+    @ordinary_torch(default_device=True)
     def __init__(
         self, visible: LayerLike, hidden: LayerLike, temperature: float = 1.0, name: str | None = None
     ) -> None:
@@ -63,6 +68,8 @@ class RBM(Module):
         self.hold("weight", like.new_empty(shape).normal_(0, spread))
         self.own("visible", self._visible)
         self.own("hidden", self._hidden.map(lambda tensor: tensor.to(like)))
+        self.initialized = self.has_biases()  # biases that the layers brought along are the user's choice
+        self.register_load_state_dict_post_hook(_mark_initialized)
 
     @classmethod
     def from_weights(cls, weight: Any, visible_bias: Any, hidden_bias: Any, **options: Any) -> "RBM":
@@ -88,7 +95,8 @@ class RBM(Module):
         machine.check_values()
         with torch.random.fork_rng(devices=[]):
             rbm = cls(machine.visible, machine.hidden, **options)
-        rbm.weight.data.copy_(machine.weight)
+        rbm.weight.data.copy_(machine.weights.matrix())
+        rbm.initialized = True
         return rbm
 
     @classmethod
@@ -110,9 +118,9 @@ class RBM(Module):
             rbm = cls(schema.layer(), hidden, **options)
             rbm.schema = schema
             return rbm
-        real = GaussianLayer(data.shape[-1] if hasattr(data, "shape") else len(data[0]))
-        unbounded = any(((chunk < 0) | (chunk > 1)).any() for chunk in Rows(data, real, ANYTHING).chunks())
-        return cls(real if unbounded else real.size, hidden, **options)
+        rows = Rows.of_numbers(data)
+        size = rows.layer.size
+        return cls(size if are_probabilities(rows.source) else GaussianLayer(size), hidden, **options)
 
     def config(self) -> dict[str, Any]:
         columns = [asdict(column) for column in self.schema.columns] if self.schema else None
@@ -143,18 +151,59 @@ class RBM(Module):
         with self.visible_to_pyro():
             return RBMDistribution(self.visible, self.hidden, self.weight, self.temperature)
 
+    def _untempered(self) -> Machine:
+        return Machine(self.visible, self.hidden, Dense(self.weight)).detach()
+
     def machine(self) -> Machine:
         """The checked, detached model at temperature one. It shares memory with the parameters."""
-        machine = Machine(self.visible, self.hidden, Dense(self.weight)).detach()
+        machine = self._untempered()
         machine.check_shapes()
         machine.check_values()
         return machine.tempered(self.temperature)
 
     @torch.no_grad()
     def assign(self, machine: Machine) -> None:
-        """Set the parameters so that `machine()` returns this one."""
-        for name, value in machine.tempered(1 / self.temperature).tensors().items():
-            getattr(self, name).copy_(value)
+        """Set the parameters, through their constraints, so that `machine()` returns this one."""
+        values = machine.tempered(1 / self.temperature).tensors()
+        if frozen := self.frozen():  # undoing a temperature or a constraint would round them
+            old, new = self._untempered().tempered(self.temperature).tensors(), machine.tensors()
+            for name in frozen & values.keys():
+                if torch.equal(old[name], new[name].to(old[name])):
+                    del values[name]
+        self.write(values)
+        self.initialized = True
+
+    # Whether the parameters mean anything yet
+
+    @property
+    def initialized(self) -> bool:
+        """False while the parameters are those that the constructor made up, and True once any has changed.
+
+        `fit` starts an uninitialised model from the data's means and spreads, and any other from where it is.
+        Set this to False to have it do so after you have chosen the starting weights.
+        """
+        return self._initial_digest is None or self._initial_digest != digest(self.leaves())
+
+    @initialized.setter
+    def initialized(self, value: bool) -> None:
+        self._initial_digest = None if value else digest(self.leaves())
+
+    def has_biases(self) -> bool:
+        """Whether any bias is not zero. It stands in for `initialized` where that was not recorded."""
+        biases = (tensor for name, tensor in self.leaves().items() if name.endswith("_bias"))
+        return any(not bias.is_meta and bool(bias.any()) for bias in biases)
+
+    @ordinary_torch()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        initialized = self.initialized  # `.to()` changes the parameters' bytes, but not their meaning
+        super()._apply(fn, recurse)
+        self.initialized = initialized
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_initial_digest" not in state:
+            self.initialized = self.has_biases()
 
     # The Pyro models
 
@@ -204,6 +253,9 @@ class RBM(Module):
     def _unframed(self, data: Any) -> Any:
         return self.schema.encode(data) if self.schema and is_frame(data) else data
 
+    def _columns(self) -> list[Any]:
+        return self.schema.names if self.schema else []
+
     def _template(self) -> Layer:
         """The visible layer's family on the model's device, without reading a parameter through Pyro."""
         like = next(self.parameters(), None)
@@ -211,15 +263,23 @@ class RBM(Module):
 
     def encode(self, data: Any, allow: Allow = SOFT, name: str = "data") -> Tensor:
         """`data` as a checked tensor of visible values."""
-        return as_values(self._unframed(data), self._template(), allow, name)
+        return as_values(self._unframed(data), self._template(), allow, name, self._columns())
 
     def rows(self, data: Any, allow: Allow = STRICT, name: str = "data") -> Rows:
         """`data` as rows of visible values that are read a batch at a time."""
-        return data if isinstance(data, Rows) else Rows(self._unframed(data), self._template(), allow, name)
+        return (
+            data
+            if isinstance(data, Rows)
+            else Rows(self._unframed(data), self._template(), allow, name, self._columns())
+        )
 
     def decode(self, v: Tensor) -> Any:
         """Rows of visible values as a DataFrame if the model was built for one, and unchanged otherwise."""
         return self.schema.decode(v) if self.schema else v
+
+
+def _mark_initialized(rbm: RBM, incompatible_keys: Any) -> None:
+    rbm.initialized = True
 
 
 def machine_of(model: RBM | RBMDistribution) -> Machine:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..layers import Layer
 from .module import Module
+from .rbm import RBM
 
 FORMAT = 1
 _HEADER = "pyro_rbm"
@@ -67,6 +68,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         )
     kind = next(cls for cls in type(model).__mro__ if Module in cls.__bases__).__name__
     header = {"format": FORMAT, "kind": kind, "config": model.config(), "notes": contents.notes}
+    header["initialized"] = [rbm.initialized for rbm in _rbms(model)]
     tensors = {**model.state_dict(), **{_EXTRA + name: value for name, value in contents.extras.items()}}
     payload = safetensors.torch.save(
         {
@@ -116,9 +118,15 @@ def read(path: str | os.PathLike[str]) -> Contents:
         with torch.random.fork_rng(devices=[]):
             model = kind.from_config(header["config"]).to(next(iter(tensors.values())).dtype)
         model.load_state_dict(tensors)
+        for i, rbm in enumerate(_rbms(model)):
+            rbm.initialized = header["initialized"][i] if "initialized" in header else rbm.has_biases()
     except (KeyError, TypeError, RuntimeError, StopIteration, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged: its header and its tensors do not agree ({error!r}).") from None
     return Contents(model, header["notes"], extras)
+
+
+def _rbms(model: Module) -> list[RBM]:
+    return [module for module in model.modules() if isinstance(module, RBM)]
 
 
 def _to_json(value: Any) -> Any:
