@@ -11,9 +11,9 @@ from ..sampling.burn_in import BurnIn, burn_in_length
 from ..sampling.convergence import FEWEST_DRAWS, Findings, examine
 from . import wording
 from .bridge import rhat_and_ess
+from .fresh_chains import needs_fresh_chains, run_fresh_chains
 from .report import Report, SeriesReport
 from .runs import run_of
-from .second_opinion import is_needed, second_opinion
 from .units import check_units
 
 _TRANSIENT = 0.1  # the share of the kept draws that may be visibly out of equilibrium
@@ -63,19 +63,19 @@ def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = Tru
             advice = wording.discard(run, burn_in.advised)
     needed = burn_in.advised if burn_in and not run.dropped else None
 
-    if burn_in and is_needed(run):
+    if burn_in and needs_fresh_chains(run):
         if run.kernel:
             half = max(run.length // 2 - start, 0) if problems else 0
-            opinion = second_opinion(
+            fresh = run_fresh_chains(
                 run, run.kernel, {name: x[:, half:] for name, x in values.items()}, progress
             )
-            if opinion.agrees:
-                notes.append(wording.of_opinion(opinion))
-                needed = max(needed or 0, opinion.burn_in)
+            if fresh.agrees:
+                notes.append(wording.of_fresh_chains(fresh))
+                needed = max(needed or 0, fresh.burn_in)
             else:
-                problems.append(wording.of_opinion(opinion))
-                apart = opinion.differing or not opinion.mixed
-                needed, advice = None, wording.apart(run) if apart else wording.discard(run, opinion.burn_in)
+                problems.append(wording.of_fresh_chains(fresh))
+                apart = fresh.differing or not fresh.mixed
+                needed, advice = None, wording.apart(run) if apart else wording.discard(run, fresh.burn_in)
         elif run.chains < _UNCHECKED_CHAINS or _began_together(mcmc):
             problems.append(wording.UNCHECKED)
             needed, advice = None, wording.DISPERSE
@@ -102,7 +102,7 @@ def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = Tru
 
 def _sit_apart(findings: Findings) -> bool:
     remembered = findings.failures["memory"] | findings.failures["starts"]
-    return bool((remembered & (findings.persistence > _APART)).any())
+    return bool((remembered & (findings.persistence > _APART) | findings.failures["outlier"]).any())
 
 
 def _settles_later(run: MCMCResult, start: int) -> bool:

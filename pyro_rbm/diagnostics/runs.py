@@ -101,14 +101,14 @@ def layer_values(target: Target, sites: dict[str, Tensor]) -> tuple[Tensor, Tens
 def _machine_series(target: Target, samples: dict[str, Tensor]) -> dict[str, Tensor]:
     """The series that a `MachineSampler` would have recorded."""
     chains, count = next(iter(samples.values())).shape[:2]
-    machine, watch = tiled(target, 1)[0], MonitoredSeries(target.machine.detach(), target.clamp)
+    machine, monitored = tiled(target, 1)[0], MonitoredSeries(target.machine.detach(), target.clamp)
     flat = {name: values.flatten(0, 1) for name, values in samples.items()}
-    stride, parts = max(_HELD // (target.rows * sum(machine.weight.shape)), 1), []
+    stride, parts = max(_HELD // (target.rows * sum(machine.weights.shape)), 1), []
     with own_random_numbers(machine.weight.device):
         for first in range(0, chains * count, stride):
             v, h = layer_values(
                 target, {name: values[first : first + stride] for name, values in flat.items()}
             )
-            seen = backends.observe(machine, v, h, None, watch.record(1))
-            parts.append(series_of(target, watch, {name: x.flatten(0, 1) for name, x in seen.items()}))
+            seen = backends.observe(machine, v, h, None, monitored.record(1))
+            parts.append(series_of(target, monitored, {name: x.flatten(0, 1) for name, x in seen.items()}))
     return {name: torch.cat([part[name] for part in parts]).view(chains, count) for name in parts[0]}

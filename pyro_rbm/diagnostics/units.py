@@ -16,13 +16,13 @@ _HELD = 2**18  # numbers converted to floats at once, which then stay in the cac
 _SWEPT = 2**21  # units whose conditionals are looked at
 _FEWEST_DRAWS = 20
 _STUCK = 0.5  # of a unit's variance, persisting between chains from the first quarter to the last
-_NEGLIGIBLE = 1e-3  # that variance in a discrete unit: one chain in a thousand
+_ONE_CHAIN = 0.25  # that variance times the chains, in a discrete unit: one stuck chain gives 0.5 to 1
 _SATURATED = 0.01  # chance of changing in a sweep
 _SURE = 20  # changes in a trial sweep that prove that a unit can move
 
 
 @dataclass
-class Units:
+class UnitFindings:
     """For each site, the numbers of its units of each kind, counted in row-major order."""
 
     stuck: dict[str, list[int]] = field(default_factory=dict)
@@ -57,7 +57,7 @@ def _moments(run: MCMCResult, name: str, start: int) -> tuple[Tensor, Tensor]:
 
 def _changes(run: MCMCResult, target: Target) -> tuple[dict[str, Tensor], int]:
     """Each unit's rate of change in a fresh sweep from some draws (NaN if clamped), and their number."""
-    count = max(min(_SWEPT // (target.rows * sum(target.machine.weight.shape)), 4096), 1)
+    count = max(min(_SWEPT // (target.rows * sum(target.machine.weights.shape)), 4096), 1)
     machine, clamp = tiled(target, 1)
     with own_random_numbers(machine.weight.device):
         before = layer_values(target, run.chosen(count, by_chain=False))
@@ -70,13 +70,13 @@ def _changes(run: MCMCResult, target: Target) -> tuple[dict[str, Tensor], int]:
     return rates, min(count, run.chains * (run.length - run.warmup))
 
 
-def check_units(run: MCMCResult, start: int) -> Units:
+def check_units(run: MCMCResult, start: int) -> UnitFindings:
     """Sort the units of the kept sites, by their draws from `start` on.
 
     A unit is stuck if chains keep different values of it, or if it stays put although its conditional says
     that it should move. It is saturated if its conditional is nearly always near certainty, and chains agree.
     """
-    units, target, names = Units(), run.kernel.target if run.kernel else None, run.names("sites")
+    units, target, names = UnitFindings(), run.kernel.target if run.kernel else None, run.names("sites")
     rates, trials = (
         _changes(run, target) if target and {target.visible, target.hidden} & {*names} else ({}, 0)
     )
@@ -84,7 +84,7 @@ def check_units(run: MCMCResult, start: int) -> Units:
         first = max(start, run.first("sites", name))
         variance, persistent = _moments(run, name, first)
         discrete = not run.sites[name].storage.is_floating_point
-        stuck = (persistent > _STUCK * variance) & (persistent > _NEGLIGIBLE * discrete)
+        stuck = (persistent > _STUCK * variance) & (persistent > discrete * _ONE_CHAIN / run.chains)
         stuck &= run.length - first >= _FEWEST_DRAWS
         kinds = {"not_finite": ~variance.isfinite(), "constant": variance == 0}
         if name in rates:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..mcmc.result import MCMCResult
 from ..sampling.convergence import FEWEST_DRAWS, FEWEST_EFFECTIVE, Findings
+from .fresh_chains import FreshChains
 from .report import SeriesReport, counted, sweeps
-from .second_opinion import Opinion
-from .units import Units
+from .units import UnitFindings
 
 TOO_SHORT = f"The run is too short to tell: it needs {FEWEST_DRAWS} draws at the very least."
 SHORT_WARMUP = "The chains settled, but too late: the first kept draws still depend on the starts."
@@ -49,6 +49,7 @@ def of_series(findings: Findings, names: list[str]) -> list[str]:
         "memory": "Chains stay put: their first and last quarters correlate at {:.2f} in {}.".format(
             *worst("memory", findings.persistence)
         ),
+        "outlier": f"A chain stays far from the others in {_listed(failed['outlier'])}.",
         "drift": "The chains are still drifting, by {:+.2f} standard deviations in {}.".format(
             *worst("drift", findings.drift)
         ),
@@ -66,14 +67,14 @@ def _named(units: dict[str, list[int]], run: MCMCResult) -> list[str]:
     return labels
 
 
-def of_units(units: Units, run: MCMCResult) -> list[str]:
+def of_units(units: UnitFindings, run: MCMCResult) -> list[str]:
     kinds = [(units.not_finite, "NaN or infinite"), (units.stuck, "Stuck")]
     if run.kernel is None:
         kinds.append((units.constant, "Never changing, which may mean stuck"))
     return [f"{label}: {_listed(_named(found, run))}." for found, label in kinds if found]
 
 
-def notes(run: MCMCResult, units: Units) -> list[str]:
+def notes(run: MCMCResult, units: UnitFindings) -> list[str]:
     found = []
     if count := sum(map(len, units.saturated.values())):
         found.append(
@@ -103,13 +104,13 @@ def of_rhat(rows: dict[str, SeriesReport]) -> list[str]:
     return ["Plain R-hat is high only because each chain is short. Together they are in equilibrium."] * high
 
 
-def of_opinion(opinion: Opinion) -> str:
-    fresh = f"{opinion.chains} fresh chains from dispersed starts"
-    if not opinion.mixed:
-        return f"{fresh} had not mixed after {sweeps(opinion.sweeps)}, so yours may have missed a mode."
-    if opinion.differing:
-        return f"{fresh} settled elsewhere: they differ from yours in {_listed(list(opinion.differing))}."
-    if opinion.slower:
+def of_fresh_chains(check: FreshChains) -> str:
+    fresh = f"{check.chains} fresh chains from dispersed starts"
+    if not check.mixed:
+        return f"{fresh} had not mixed after {sweeps(check.sweeps)}, so yours may have missed a mode."
+    if check.differing:
+        return f"{fresh} settled elsewhere: they differ from yours in {_listed(list(check.differing))}."
+    if check.slower:
         return f"{fresh} took longer to settle than your whole run, which may have missed a slow mode."
     return f"Checked against {fresh}, which agree."
 
@@ -117,7 +118,7 @@ def of_opinion(opinion: Opinion) -> str:
 def longer(run: MCMCResult) -> str:
     steps = max(4 * (run.dropped + run.length), 100)
     return (
-        f'MCMCResult longer: try {steps:,} warm-up steps or warmup_steps="auto", or continue a VectorizedMCMC with '
+        f'Run longer: try {steps:,} warm-up steps or warmup_steps="auto", or continue a VectorizedMCMC with '
         f"mcmc.extend({steps}, discard=True)."
     )
 

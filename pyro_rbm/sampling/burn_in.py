@@ -73,12 +73,12 @@ def settle(
     Returns:
         The sweeps that were run, or None if the budget ended first.
     """
-    watch, copies = MonitoredSeries(chains.machine, chains.clamp), chains.count // rows
+    monitored, copies = MonitoredSeries(chains.machine, chains.clamp), chains.count // rows
     with progress_bar(None, "Burning in", "sweeps", progress) as bar:
 
         def advance(sweeps: int) -> Tensor:
             every = max(sweeps // _POINTS, 1)
-            series = watch.series(chains.run(sweeps, record=watch.record(every)))
+            series = monitored.series(chains.run(sweeps, record=monitored.record(every)))
             bar.update(sweeps)
             return (
                 torch.stack(list(series.values()), -1).unflatten(0, (copies, rows)).transpose(1, 2).flatten(2)

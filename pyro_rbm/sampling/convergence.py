@@ -21,6 +21,7 @@ _NEGLIGIBLE_MEMORY = 0.01
 _DRIFT_LIMIT = 0.05  # standard deviations
 _FALSE_ALARM = 0.003  # of each check, over all its series
 _MANY_CHAINS = 16
+_BLOCKS = 8  # in each of which an outlying chain must stand out; fewer would blame a passing visit to a rare mode
 _SPECTRUM = 2**22  # numbers that enter the autocorrelation
 
 
@@ -94,6 +95,17 @@ def is_nested(superchains: Tensor) -> bool:
     return 1 <= int(superchains.max()) < len(superchains) - 1
 
 
+def _outlying(scores: Tensor) -> Tensor:
+    """For each series, whether some chain stays further from the others than any of so many would by chance.
+
+    The other checks average over chains, so one stuck chain fades from them as chains are added.
+    """
+    chains, draws, count = scores.shape
+    blocks = torch.stack([block.mean(1) for block in scores.tensor_split(min(_BLOCKS, draws), 1)])
+    limit = critical_value(chains * count) * blocks.square().mean((0, 1)).sqrt()
+    return ((blocks.amin(0) > limit) | (blocks.amax(0) < -limit)).any(0)
+
+
 @dataclass(frozen=True)
 class Findings:
     """What the test measured. Every tensor has one entry for each series."""
@@ -119,6 +131,7 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
     | `finite` | a value is NaN or infinite |
     | `starts` | chains that share a start resemble each other: nested R-hat |
     | `memory` | where a chain ends depends on where it was at the stretch's beginning |
+    | `outlier` | one chain stays far from the others throughout |
     | `drift` | the mean of all chains is moving |
     | `effective` | there are too few effective draws for the other checks to see anything |
     """
@@ -139,9 +152,8 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
     first, last = first - first.mean(0), last - last.mean(0)
     memory = (first * last).mean(0)
     persistence = (memory / (first.square().mean(0) * last.square().mean(0)).sqrt()).nan_to_num(0, 0, 0)
-    deviate = persistence.clamp(max=0.9999).atanh() * math.sqrt(
-        max(chains - 5, 0)
-    )  # Fisher's, made safe for few
+    # Fisher's transformation, with two degrees of freedom fewer to be safe for few chains.
+    deviate = persistence.clamp(max=0.9999).atanh() * math.sqrt(max(chains - 5, 0))
     persists = (persistence > _PERSISTENCE_LIMIT) & (deviate > critical) & (memory > _NEGLIGIBLE_MEMORY)
 
     unknown = torch.full_like(drift, math.nan)
@@ -150,6 +162,7 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
         "finite": ~(series.amin((0, 1)).isfinite() & series.amax((0, 1)).isfinite()),
         "starts": (groups.rhat > NESTED_LIMIT) & (groups.deviate > critical),
         "memory": persists | (memory > _MEMORY_LIMIT),
+        "outlier": _outlying(scores),
         "drift": drift.abs() > noise.clamp(min=_DRIFT_LIMIT),
         "effective": chains * draws / time < FEWEST_EFFECTIVE,
     }

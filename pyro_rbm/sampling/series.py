@@ -1,11 +1,12 @@
-"""The few numbers that are watched along a chain, chosen to expose its slow modes."""
+"""The few numbers that are recorded along a chain, chosen to expose its slow modes."""
 
 import torch
 from torch import Tensor
 
+from .._util.randomness import seeded
 from ..backends import NO_CLAMP, Clamp, Record
 from ..core.machine import Machine
-from ..layers import CategoricalLayer, Layer
+from ..layers import Layer
 
 PROJECTIONS = 3
 _SPARE = 5  # further vectors in the iteration, which speed up the leading ones
@@ -13,15 +14,10 @@ _ITERATIONS = 4
 
 
 def singular_vectors(matrix: Tensor, count: int) -> Tensor:
-    """Up to `count` leading left singular vectors, as rows, by subspace iteration from a fixed start."""
+    """Up to `count` leading left singular vectors, as rows. They do not depend on the caller's random numbers."""
     work = matrix if matrix.dtype == torch.float64 else matrix.float()
-    size = min(count + _SPARE, *matrix.shape)
-    guess = torch.randn(matrix.shape[1], size, generator=torch.Generator().manual_seed(0), device="cpu")
-    basis = torch.linalg.qr(work @ guess.to(work)).Q
-    for _ in range(_ITERATIONS):
-        basis = torch.linalg.qr(work @ (basis.T @ work).T).Q
-    reduced = basis.T @ work
-    vectors = (basis @ torch.linalg.eigh(reduced @ reduced.T).eigenvectors.flip(1)[:, :count]).T
+    with seeded(0, matrix.device):
+        vectors = torch.svd_lowrank(work, min(count + _SPARE, *matrix.shape), _ITERATIONS)[0][:, :count].T
     return (vectors * torch.where(vectors.sum(1, keepdim=True) < 0, -1, 1)).to(matrix)
 
 
@@ -29,7 +25,7 @@ def _activity(layer: Layer, like: Tensor) -> Tensor:
     """The probe for a layer's mean. A one-hot vector's mean is constant, so categories count by number."""
     weights: list[int] = []
     for part in layer.parts:
-        categorical = isinstance(part, CategoricalLayer)
+        categorical = part.levels and part.width == sum(part.levels)
         weights += [k for n in part.levels or () for k in range(n)] if categorical else [1] * part.width
     return like.new_tensor(weights)[None] / layer.size
 
@@ -42,7 +38,7 @@ class MonitoredSeries:
     """
 
     def __init__(self, machine: Machine, clamp: Clamp = NO_CLAMP) -> None:
-        weight, visible = machine.weight, machine.visible
+        weight, visible = machine.weights.matrix(), machine.visible
         moves_v, moves_h = (mask is None or not mask.all() for mask in clamp)
         if clamp.visible is not None:
             weight = weight * visible.per_row(~clamp.visible.reshape(-1, visible.size).all(0))[:, None]

@@ -1,83 +1,185 @@
-"""Where chains begin."""
+"""Where chains begin. A test of convergence can only know of the modes that some start leads to."""
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import Base
+from ..backends import Base, Clamp
+from ..core.cache import once_per_machine
 from ..core.machine import Machine
 from .annealing import anneal, draw_base, no_base
+from .burn_in import own_random_numbers
+from .modes import Modes, find_modes
 from .series import singular_vectors
 
+Family = Callable[[Machine, int], Tensor]
 _ANNEALING_SWEEPS = 100
-_POLES = 6
+_DIRECTIONS = 6  # singular vectors
+_SEARCH_STARTS = 48
+_SEARCHED_ROWS = 16  # the most rows of a plate that each get a search, whose cost is in proportion
+_HELD = 2**22  # units of the starts that are checked for traps at once
+
+
+def _visible_given(machine: Machine, h: Tensor) -> Tensor:
+    return machine.visible.draw(machine.visible_field(h))
+
+
+def _either_layer(family: Family) -> Family:
+    """Draw a family's states in the visible layer or in the hidden one, at random if both are discrete."""
+
+    def draw(machine: Machine, count: int) -> Tensor:
+        if machine.visible.levels and not machine.hidden.levels:
+            return family(machine, count)
+        v = _visible_given(machine, family(machine.transposed(), count))
+        if not machine.visible.levels:
+            return v
+        return v.where(torch.rand_like(v[:, :1]) < 0.5, family(machine, count))
+
+    return draw
 
 
 def _noise(machine: Machine, count: int) -> Tensor:
-    """Uniform over discrete units. Others are drawn given uniformly random hidden units."""
-    layer, device = machine.visible, machine.weight.device
-    if layer.levels:
-        levels = torch.tensor(layer.levels, device=device)
-        return layer.from_levels((torch.rand(count, layer.size, device=device) * levels).long() % levels)
-    hidden = machine.hidden
-    field = -hidden.natural if hidden.levels else torch.zeros_like(hidden.bias)
-    return layer.draw(machine.visible_field(hidden.draw(field.expand(count, -1))))
+    """Uniform over discrete units. Others are drawn at zero field."""
+    layer = machine.visible
+    return layer.draw((-layer.natural if layer.levels else torch.zeros_like(layer.bias)).expand(count, -1))
 
 
 def _extreme(machine: Machine, count: int, on: bool) -> Tensor:
-    """Every discrete unit at its first or last level. Others are drawn given such hidden units."""
-    layer = machine.visible if machine.visible.levels else machine.hidden
+    """Every discrete unit at its first or last level. Others are drawn at a field of -1 or +1."""
+    layer = machine.visible
     if layer.levels is None:
-        return machine.visible.draw(machine.weight.new_full((count, machine.visible.width), 2.0 * on - 1))
+        return layer.draw(machine.weight.new_full((count, layer.width), 2.0 * on - 1))
     top = torch.tensor(layer.levels, device=machine.weight.device) - 1
-    state = layer.from_levels((top * on).expand(count, -1))
-    return state if layer is machine.visible else machine.visible.draw(machine.visible_field(state))
+    return layer.from_levels((top * on).expand(count, -1))
 
 
-def _poles(machine: Machine, count: int) -> Tensor:
-    """Far out along random mixtures of the weight's leading singular vectors, where separated modes lie."""
-    side = machine if machine.visible.levels else machine.transposed()
-    layer = side.visible
-    if layer.levels is None:
-        return _noise(machine, count)
-    vectors = singular_vectors(side.weight, _POLES)
-    mixture = vectors.new_empty(count, len(vectors)).normal_() ** 3  # one vector tends to dominate
-    direction = torch.nn.functional.normalize(mixture, dim=1) @ vectors
-    state = layer.draw(10 * layer.width**0.5 * direction - layer.natural)
-    return state if side is machine else machine.visible.draw(machine.visible_field(state))
+def _along(machine: Machine, directions: Tensor) -> Tensor:
+    """Visible states far out along these fields."""
+    layer, unit = machine.visible, torch.nn.functional.normalize(directions, dim=1)
+    return layer.draw(10 * layer.width**0.5 * unit - layer.natural if layer.levels else 3 * unit)
 
 
-def from_rows(data: Tensor, count: int) -> Tensor:
-    return data[torch.randint(len(data), (count,), device=data.device)]
+def _principal(machine: Machine, count: int) -> Tensor:
+    """Along random mixtures of the weight's leading singular vectors, where separated modes tend to lie."""
+    vectors = singular_vectors(machine.weights.matrix(), _DIRECTIONS)
+    return _along(machine, vectors.new_empty(count, len(vectors)).normal_() ** 3 @ vectors)  # one dominates
 
 
-def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tensor:
-    """`count` visible states from several families: noise, all off, all on, annealed, poles, and data.
+def _pattern(machine: Machine, count: int) -> Tensor:
+    """The pattern of one hidden unit, or its opposite. Strongly coupled units are chosen more often."""
+    patterns = machine.weights.matrix().T
+    chosen = patterns[torch.multinomial(patterns.double().norm(dim=1) ** 4 + 1e-30, count, replacement=True)]
+    return _along(machine, chosen * torch.randn_like(chosen[:, :1]))
 
-    The first states take one family each, beginning with data. The rest choose theirs at random. If the
-    machine's layers have a row for each chain, `count` is the number of those rows.
-    """
-    machine = machine.detach()
-    families: list[tuple[float, Callable[[Machine, int], Tensor]]] = [
-        (4, _noise),
-        (1, partial(_extreme, on=False)),
-        (1, partial(_extreme, on=True)),
-        (4, lambda members, size: annealed(members, no_base(machine), size, _ANNEALING_SWEEPS)),
-        (6, _poles),
-    ]
-    if data is not None:
-        families.insert(0, (8, lambda members, size: from_rows(data, size).to(machine.weight)))
+
+def _annealed(machine: Machine, count: int) -> Tensor:
+    return annealed(machine, no_base(machine), count, _ANNEALING_SWEEPS)
+
+
+_FAMILIES: list[tuple[float, Family]] = [  # each with its share of the starts
+    (4, _either_layer(_noise)),
+    (1, _either_layer(partial(_extreme, on=False))),
+    (1, _either_layer(partial(_extreme, on=True))),
+    (4, _annealed),
+    (4, _either_layer(_principal)),
+    (3, _either_layer(_pattern)),
+]
+
+
+def _scattered(machine: Machine, count: int, data: Tensor | None = None) -> Tensor:
+    """The first states take one family each, beginning with `data`. The rest choose theirs at random."""
+    families = _FAMILIES if data is None else [(8, lambda _, size: from_rows(data, size)), *_FAMILIES]
     shares = torch.tensor([share for share, _ in families], dtype=torch.float32, device="cpu")
     chosen = torch.multinomial(shares, count, replacement=True)
     chosen[: len(families)] = torch.arange(len(families), device="cpu")[:count]
     v = machine.weight.new_empty(count, machine.visible.size)
     for number, (_, family) in enumerate(families[:count]):
         chains = (chosen == number).nonzero()[:, 0].to(v.device)
-        v[chains] = family(of_chains(machine, chains), len(chains))
+        v[chains] = family(of_chains(machine, chains), len(chains)).to(v)
     return v
+
+
+@once_per_machine
+def modes_of(machine: Machine) -> Modes:
+    """The modes of a machine whose parameters all chains share. The search has its own random numbers."""
+    with own_random_numbers(machine.weight.device):
+        return find_modes(machine, _scattered(machine, _SEARCH_STARTS))
+
+
+def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tensor:
+    """`count` visible states that are spread over the model's modes.
+
+    The last third are shared out among the modes that a search finds. The others are noise, extremes, single
+    units' patterns, annealed states and rows of `data`. One that leads into a mode of negligible mass, where its
+    chain would stay, is moved to the heaviest mode. So chains with clamped units need `dispersed_given`.
+
+    If the machine's layers have a row for each chain, `count` is the number of rows, and there is no search.
+    """
+    machine = machine.detach()
+    v = _scattered(machine, count, data)
+    if machine.batch_shape or not len((modes := modes_of(machine)).fields):
+        return v
+    if len(modes.traps.bound):
+        for part in v.split(max(_HELD // sum(machine.weights.shape), 1)):
+            heaviest = machine.visible.draw(modes.fields[0].expand(len(part), -1))
+            part.copy_(heaviest.where(modes.trapped(machine, part)[:, None], part))
+    if seats := count // 3 if len(modes.fields) > 1 else int(count >= 3):
+        v[-seats:] = machine.visible.draw(modes.fields[torch.arange(seats, device=v.device) % len(modes.fields)])
+    return v
+
+
+def dispersed_given(
+    machine: Machine,
+    count: int,
+    rows: int,
+    clamp: Clamp,
+    values: tuple[Tensor | None, Tensor | None],
+    data: Tensor | None = None,
+) -> Tensor:
+    """(count, rows, units) dispersed starts for a plate, each row of which has its own modes.
+
+    The layers' parameters, the masks and the clamped units' `values` are shared, or have an entry for each row.
+    The caller writes the clamped values into the result.
+    """
+
+    def by_row(tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, tensor.shape[-1]).expand(rows, -1)
+
+    machine, layers = machine.detach(), (machine.visible, machine.hidden)
+    if not machine.batch_shape and all(mask is None for mask in clamp):
+        v = dispersed(machine, count * rows, data)
+        return (v[torch.randperm(len(v), device=v.device)] if rows > 1 else v).view(count, rows, -1)
+    visible, hidden = (layer.map(lambda x: by_row(x.detach())) for layer in layers)
+    if rows > _SEARCHED_ROWS:
+        tiled = of_chains(Machine(visible, hidden, machine.weights), torch.arange(count * rows) % rows)
+        return _scattered(tiled, count * rows, data).view(count, rows, -1)
+
+    # Clamped units act on the other layer as a bias, and are otherwise cut off from it.
+    known, free = [], []
+    for layer, mask, value in zip((visible, hidden), clamp, values):
+        nothing = torch.zeros_like(layer.bias)
+        held = nothing.bool() if mask is None else layer.per_row(by_row(mask))
+        known.append(nothing if value is None else layer.statistic(by_row(value).to(nothing)).where(held, 0))
+        free.append((~held).to(nothing))
+    visible = visible.tilted(machine.weights.downward(known[1]))
+    hidden = hidden.tilted(machine.weights.upward(known[0]))
+    conditioned = (
+        Machine(
+            visible.map(itemgetter(row)),
+            hidden.map(itemgetter(row)),
+            machine.weights.scaled(free[0][row], free[1][row]),
+        )
+        for row in range(rows)
+    )
+    return torch.stack([dispersed(member, count, data) for member in conditioned], 1)
+
+
+def from_rows(data: Tensor, count: int) -> Tensor:
+    return data[torch.randint(len(data), (count,), device=data.device)]
 
 
 def rows_for(tensor: Tensor, chains: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def test_one_chain_in_256_stuck_far_away():
     series[77] += 3
     assert rhat_and_ess(series[..., 0])[0] < 1.02
     assert nested_rhat(series[..., 0], superchains) < 1.01
-    assert failed(series, superchains) == {"memory"}
+    assert failed(series, superchains) == {"memory", "outlier"}
 
     starts = torch.zeros(256, 20)
     starts[77] = 1

@@ -1,9 +1,11 @@
 """Models and shortcuts for the tests of sampling and diagnostics."""
 
+import math
+
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
-from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC
+from pyro_rbm import RBM, BernoulliLayer, BlockGibbs, CategoricalLayer, GaussianLayer, SpinLayer, VectorizedMCMC
 
 
 def two_modes(coupling, visible=6, hidden=4, tilt=0.0):
@@ -26,3 +28,22 @@ def autoregressive(chains, draws, rho, start=None):
         x = rho * x + (1 - rho**2) ** 0.5 * torch.randn(chains)
         steps.append(x)
     return torch.stack(steps, 1)[..., None]
+
+
+def narrow_mode(family="bernoulli", size=200, switches=1, mass=0.9, others=0, strength=2.0):
+    """An RBM whose first `switches` hidden units switch on a pattern together, with probability `mass`.
+
+    `others` further hidden units have weak weights. The mass is exact, by a sum over every h.
+    """
+    layer = {"bernoulli": BernoulliLayer, "spin": SpinLayer, "gaussian": GaussianLayer}.get(family)
+    layer = (layer(size) if layer else CategoricalLayer(size, 4)).map(torch.Tensor.double)
+    pattern = strength * torch.randn(layer.width, 1).sign().double() / switches
+    weight = torch.cat([pattern.expand(-1, switches), torch.randn(layer.width, others) / size**0.5], 1)
+    h = ((torch.arange(2 ** weight.shape[1])[:, None] >> torch.arange(weight.shape[1])) & 1).double()
+    bias = torch.cat([torch.zeros(switches), -(layer.mean(pattern.T * switches / 2) @ weight)[0, switches:]])
+    log_mass, on = layer.log_normalizer(h @ weight.T) + h @ bias, h[:, :switches].sum(1)
+    odds = log_mass[on == switches].logsumexp(0) - log_mass[on == 0].logsumexp(0)
+    bias[:switches] = (math.log(mass / (1 - mass)) - odds) / switches
+    rbm = RBM(layer, weight.shape[1]).float()
+    rbm.weight.data, rbm.hidden_bias.data = weight.float(), bias.float()
+    return rbm

@@ -7,21 +7,24 @@ import torch
 from torch import Tensor
 
 from .._util.progress import progress_bar
-from ..mcmc.result import MCMCResult, shared_starts, stretch_length
+from ..mcmc.result import MCMCResult, stretch_length
 from ..mcmc.sampler import VectorizedKernel
 from ..mcmc.site_series import site_series, stacked
-from ..sampling.burn_in import BUDGET, burn_in_length, own_random_numbers, until_converged
+from ..sampling.burn_in import BUDGET, burn_in_length, own_random_numbers, superchain_size, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
+from ..sampling.starts import dispersed_given
 
-_ENOUGH_STARTS, _ENOUGH_GENERAL_STARTS = 16, 4  # the second, where a step may be a whole NUTS trajectory
-_CHAINS, _FEWEST_CHAINS, _ROWS = 128, 16, 2**13
+_CHAINS, _FEWEST_CHAINS = 128, 16  # more would see smaller differences, and cost in proportion
+_ROWS = 2**13  # of a plate, in all the chains
 _LEAST_BUDGET, _MOST_BUDGET = 256, 2**15  # steps
-_SAME = 0.1  # standard deviations
+_SAME = 0.1  # standard deviations between two means that count as agreement
 _ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
-class Opinion:
+class FreshChains:
+    """How fresh chains from dispersed starts fared, and whether they ended where the run did."""
+
     chains: int
     sweeps: int
     mixed: bool
@@ -34,9 +37,26 @@ class Opinion:
         return self.mixed and not self.differing and not self.slower
 
 
-def is_needed(run: MCMCResult) -> bool:
-    enough = _ENOUGH_STARTS if run.kernel and run.kernel.target else _ENOUGH_GENERAL_STARTS
-    return not run.dispersed or int(run.superchains.max()) + 1 < enough
+def needs_fresh_chains(run: MCMCResult) -> bool:
+    """Whether fresh chains would have any start that is better than the run's own."""
+    if not run.dispersed or run.kernel is None:
+        return True
+    target, chains = run.kernel.target, _size(run, run.kernel)[0]
+    if target and (target.rows > 1 or any(mask is not None for mask in target.clamp)):
+        return True
+    return int(run.superchains.max()) < (chains - 1) // superchain_size(chains)
+
+
+def _starts(kernel: VectorizedKernel, superchains: Tensor) -> dict[str, Tensor]:
+    """A dispersed start for each superchain. Those of one RBM are spread over its modes given the evidence."""
+    count, target = int(superchains[-1]) + 1, kernel.target
+    starts = kernel.starts(count)
+    if target and target.visible in starts:
+        v = dispersed_given(target.machine, count, target.rows, target.clamp, target.values)
+        if target.clamp.visible is not None and target.values[0] is not None:
+            v = target.values[0].to(v).where(target.clamp.visible, v)
+        starts[target.visible] = v.to(starts[target.visible]).view_as(starts[target.visible])
+    return {name: values[superchains] for name, values in starts.items()}
 
 
 def _mean_and_error(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,9 +79,9 @@ def _size(run: MCMCResult, kernel: VectorizedKernel) -> tuple[int, int]:
     return chains, min(budget, _MOST_BUDGET)
 
 
-def second_opinion(
+def run_fresh_chains(
     run: MCMCResult, kernel: VectorizedKernel, series: dict[str, Tensor], progress: bool
-) -> Opinion:
+) -> FreshChains:
     """Run fresh chains until they pass the test or a few times the run's length ends. Compare `series`."""
     chains, budget = _size(run, kernel)
     from_sites = kernel.target is None or "energy" not in series
@@ -73,8 +93,8 @@ def second_opinion(
         pyro.validation_enabled(False),
         progress_bar(None, "Checking from dispersed starts", "draws", progress) as bar,
     ):
-        starts, superchains = shared_starts(kernel, chains)
-        sampler, names = kernel.sampler(starts), list[str]()
+        superchains = torch.arange(chains) // superchain_size(chains)
+        sampler, names = kernel.sampler(_starts(kernel, superchains)), list[str]()
 
         def advance(steps: int) -> Tensor:
             parts = []
@@ -90,7 +110,7 @@ def second_opinion(
 
         steps = until_converged(advance, superchains, budget)
     if steps is None:
-        return Opinion(chains, budget * run.sweeps, mixed=False)
+        return FreshChains(chains, budget * run.sweeps, mixed=False)
 
     shared = [name for name in names if name in series]
     ours = _mean_and_error(stacked({name: series[name] for name in shared}))
@@ -99,4 +119,4 @@ def second_opinion(
     limit = torch.maximum(noise, _SAME * theirs[1].sqrt()) + _ROUNDING * theirs[0].abs()
     differing = tuple(name for name, far in zip(shared, (ours[0] - theirs[0]).abs() > limit) if far)
     burn_in = burn_in_length(torch.cat(stretches, 1)).advised
-    return Opinion(chains, steps * run.sweeps, True, differing, burn_in, burn_in > run.dropped + run.length)
+    return FreshChains(chains, steps * run.sweeps, True, differing, burn_in, burn_in > run.dropped + run.length)
