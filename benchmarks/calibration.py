@@ -1,4 +1,4 @@
-"""How often `diagnose` is right, on small RBMs whose truth is known by enumeration. It needs no data."""
+"""How often `diagnose` is right, on RBMs whose truth is known by enumerating a small layer. It needs no data."""
 
 import argparse
 import math
@@ -9,9 +9,24 @@ import numpy as np
 import pyro
 import torch
 
-from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC, diagnose, exact_mixing, to_arviz
+from pyro_rbm import (
+    RBM,
+    BernoulliLayer,
+    BlockGibbs,
+    CategoricalLayer,
+    GaussianLayer,
+    SpinLayer,
+    VectorizedMCMC,
+    diagnose,
+    exact_mixing,
+    to_arviz,
+)
 
 from .common import table
+
+FAR = "far: the pattern's share is off by over 0.1"
+LUCKY = "stuck, with about the right share by chance"
+NEGLIGIBLE = "well mixed: the other mode has a mass of 1e-8"
 
 
 def random_model(random: np.random.Generator) -> RBM:
@@ -72,17 +87,71 @@ def trial(seed: int) -> Outcome:
     )
 
 
+def narrow_model(random: np.random.Generator, mass: float, flipped: bool) -> tuple[RBM, int]:
+    """A model in which one to four bits switch on a pattern in 100 to 1,000 units, and the number of those bits.
+
+    They are all on with odds `mass / (1 - mass)` against all off, by a sum over their layer, which holds up to
+    four more bits with weak weights. That layer is the hidden one unless the model is `flipped`.
+    """
+    size, switches = round(10 ** random.uniform(2, 3)), int(random.choice([1, 1, 2, 4]))
+    families = [BernoulliLayer(size), SpinLayer(size), GaussianLayer(size), CategoricalLayer(size, 3)]
+    wide = families[random.integers(4)].map(torch.Tensor.double)
+    wide = wide.tilted(torch.from_numpy(random.choice([0.0, 0.5]) * random.normal(size=wide.width)))
+    pattern = random.uniform(1.5, 3) * random.choice([-1.0, 1.0], size=(wide.width, 1))
+    pattern *= random.random((wide.width, 1)) < random.choice([0.5, 1.0])
+    shares = random.dirichlet(np.full(switches, random.choice([1.0, 100.0])), size=wide.width)
+    weak = random.normal(size=(wide.width, random.integers(5))) / size**0.5
+    weight = torch.from_numpy(np.hstack([pattern * shares, weak]))
+
+    bits = torch.arange(weight.shape[1])
+    states = ((torch.arange(2 ** len(bits))[:, None] >> bits) & 1).double()
+    bias = -(wide.mean(torch.from_numpy(pattern[:, 0]) / 2) @ weight) * (bits >= switches)
+    log_mass, on = wide.log_normalizer(states @ weight.T) + states @ bias, states[:, :switches].sum(1)
+    odds = log_mass[on == switches].logsumexp(0) - log_mass[on == 0].logsumexp(0)
+    bias[:switches] = (math.log(mass / (1 - mass)) - odds) / switches
+    layers = wide, BernoulliLayer(len(bits)).replace(bias=bias)
+    rbm = RBM(*layers[:: -1 if flipped else 1]).double()
+    rbm.weight.data = (weight.T if flipped else weight).contiguous()
+    return rbm.float(), switches
+
+
+def narrow_trial(seed: int) -> tuple[str, bool]:
+    """The kind of run, and whether `diagnose` found it converged."""
+    random = np.random.default_rng(seed)
+    pyro.set_rng_seed(seed)
+    mass = random.choice([1e-8, 1 - 1e-8]) if random.random() < 0.3 else random.uniform(0.1, 0.9)
+    flipped = random.random() < 0.3
+    rbm, switches = narrow_model(random, mass, flipped)
+    chains, site = int(random.choice([4, 16, 64, 256])), "v" if flipped else "h"
+    bits = (rbm.visible if flipped else rbm.hidden).size
+    together = {site: torch.zeros(bits)} if random.random() < 0.3 else None
+    mcmc = VectorizedMCMC(
+        BlockGibbs(rbm), 200, 50, together, chains, disable_progbar=True, save_params=[site]
+    )
+    mcmc.run()
+    error = abs(float(mcmc.get_samples()[site][:, :switches].mean()) - mass)
+    negligible = min(mass, 1 - mass) < 1e-3
+    kind = FAR if error > 0.1 else NEGLIGIBLE if negligible and error < 0.02 else LUCKY
+    return kind, diagnose(mcmc, progress=False).converged
+
+
 def share(flags: list[bool]) -> str:
     return f"{100 * np.mean(flags):.1f}% ({sum(flags)} of {len(flags)})" if flags else "none"
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--models", type=int, default=2000)
-    options.add_argument("--first-seed", type=int, default=500_000)
-    arguments = options.parse_args()
-    outcomes = [trial(arguments.first_seed + k) for k in range(arguments.models)]
+def narrow_models(seeds: range) -> None:
+    outcomes = [narrow_trial(seed) for seed in seeds]
+    table(
+        ["Runs with a narrow mode", "`converged`"],
+        (
+            [name, share([passed for kind, passed in outcomes if kind == name])]
+            for name in (FAR, LUCKY, NEGLIGIBLE)
+        ),
+    )
 
+
+def small_models(seeds: range) -> None:
+    outcomes = [trial(seed) for seed in seeds]
     groups = {
         "far: distance over 0.1": [o for o in outcomes if o.distance > 0.1],
         "well mixed": [o for o in outcomes if o.well_mixed],
@@ -107,6 +176,17 @@ def main() -> None:
             ["median", f"{np.median(ratios):.2f}"],
         ],
     )
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--models", type=int, default=2000, help="small models")
+    options.add_argument("--narrow", type=int, default=600, help="large models with a narrow mode")
+    options.add_argument("--first-seed", type=int, default=500_000)
+    arguments = options.parse_args()
+    for part, count in ((small_models, arguments.models), (narrow_models, arguments.narrow)):
+        if count:
+            part(range(arguments.first_seed, arguments.first_seed + count))
 
 
 if __name__ == "__main__":

@@ -119,4 +119,6 @@ def run_fresh_chains(
     limit = torch.maximum(noise, _SAME * theirs[1].sqrt()) + _ROUNDING * theirs[0].abs()
     differing = tuple(name for name, far in zip(shared, (ours[0] - theirs[0]).abs() > limit) if far)
     burn_in = burn_in_length(torch.cat(stretches, 1)).advised
-    return FreshChains(chains, steps * run.sweeps, True, differing, burn_in, burn_in > run.dropped + run.length)
+    return FreshChains(
+        chains, steps * run.sweeps, True, differing, burn_in, burn_in > run.dropped + run.length
+    )

@@ -21,7 +21,9 @@ _NEGLIGIBLE_MEMORY = 0.01
 _DRIFT_LIMIT = 0.05  # standard deviations
 _FALSE_ALARM = 0.003  # of each check, over all its series
 _MANY_CHAINS = 16
-_BLOCKS = 8  # in each of which an outlying chain must stand out; fewer would blame a passing visit to a rare mode
+_BLOCKS = (
+    8  # in each of which an outlying chain must stand out; fewer would blame a passing visit to a rare mode
+)
 _SPECTRUM = 2**22  # numbers that enter the autocorrelation
 
 

@@ -29,7 +29,7 @@ def _visible_given(machine: Machine, h: Tensor) -> Tensor:
 
 
 def _either_layer(family: Family) -> Family:
-    """Draw a family's states in the visible layer or in the hidden one, at random if both are discrete."""
+    """Draw a family's states in the layer that is discrete, or by turns in both, beginning with the visible."""
 
     def draw(machine: Machine, count: int) -> Tensor:
         if machine.visible.levels and not machine.hidden.levels:
@@ -37,7 +37,8 @@ def _either_layer(family: Family) -> Family:
         v = _visible_given(machine, family(machine.transposed(), count))
         if not machine.visible.levels:
             return v
-        return v.where(torch.rand_like(v[:, :1]) < 0.5, family(machine, count))
+        v[::2] = family(machine, count)[::2]
+        return v
 
     return draw
 
@@ -119,7 +120,7 @@ def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tenso
 
     If the machine's layers have a row for each chain, `count` is the number of rows, and there is no search.
     """
-    machine = machine.detach()
+    machine = machine.map(lambda x: x.detach().clone(memory_format=torch.contiguous_format))
     v = _scattered(machine, count, data)
     if machine.batch_shape or not len((modes := modes_of(machine)).fields):
         return v
@@ -128,7 +129,9 @@ def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tenso
             heaviest = machine.visible.draw(modes.fields[0].expand(len(part), -1))
             part.copy_(heaviest.where(modes.trapped(machine, part)[:, None], part))
     if seats := count // 3 if len(modes.fields) > 1 else int(count >= 3):
-        v[-seats:] = machine.visible.draw(modes.fields[torch.arange(seats, device=v.device) % len(modes.fields)])
+        v[-seats:] = machine.visible.draw(
+            modes.fields[torch.arange(seats, device=v.device) % len(modes.fields)]
+        )
     return v
 
 

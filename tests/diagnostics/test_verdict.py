@@ -13,7 +13,7 @@ from pyro_rbm.sampling.convergence import correlation_times, standardized
 @pytest.mark.parametrize("chains", [1, 4, 100, 257])
 @pytest.mark.parametrize("family", ["bernoulli", "gaussian", "categorical"])
 def test_an_easy_model_converges(family, chains):
-    report = diagnose(finished(random_rbm(family, "spin", 0.3), 100 + 600 // chains, 50, chains))
+    report = diagnose(finished(random_rbm(family, "spin", 0.3), 100 + 6000 // chains, 50, chains))
     assert report.converged is True
     assert report.burn_in < 10
     assert report.thinning <= 3

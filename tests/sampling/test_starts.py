@@ -33,7 +33,9 @@ def test_the_switch_is_found_among_stronger_units():
     rbm = narrow_mode(size=300)
     loud = 3 * torch.randn(300, 300)  # and always off
     bias = torch.cat([rbm.hidden_bias.data, -loud.abs().sum(0)])
-    machine = RBM.from_weights(torch.cat([rbm.weight.data, loud], 1), torch.zeros(300), bias).machine().detach()
+    machine = (
+        RBM.from_weights(torch.cat([rbm.weight.data, loud], 1), torch.zeros(300), bias).machine().detach()
+    )
     assert switched_on(machine, dispersed(machine, 6)[-2:]).sum() == 1
 
 

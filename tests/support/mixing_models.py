@@ -5,7 +5,15 @@ import math
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
-from pyro_rbm import RBM, BernoulliLayer, BlockGibbs, CategoricalLayer, GaussianLayer, SpinLayer, VectorizedMCMC
+from pyro_rbm import (
+    RBM,
+    BernoulliLayer,
+    BlockGibbs,
+    CategoricalLayer,
+    GaussianLayer,
+    SpinLayer,
+    VectorizedMCMC,
+)
 
 
 def two_modes(coupling, visible=6, hidden=4, tilt=0.0):
