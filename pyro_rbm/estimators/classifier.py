@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._util.checks import positive_count
 from .._util.distributed import local
+from .._util.modes import ordinary_torch
 from ..data.rows import CHUNK, Rows
 from ..layers import GaussianLayer
 from ..models.dbn import DBN
@@ -97,6 +98,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    @ordinary_torch()
     def fit(self, X: Any, y: Any) -> Self:
         """Train on `X`, a dense or sparse `(n_samples, n_features)` matrix, and labels of any kind."""
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=FLOATS)
@@ -137,6 +139,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
     def _pretrain(self, dbn: DBN, X: Any) -> None:
         for rbm in dbn.rbms:  # small weights leave the sigmoids linear, and fine-tuning can stall there
             rbm.weight.data.normal_(0, 2 / sum(rbm.weight.shape) ** 0.5)
+            rbm.initialized = False
         per_epoch = -(-X.shape[0] // self.batch_size)
         epochs = max(10, -(-1000 // per_epoch)) if self.pretrain_epochs is None else self.pretrain_epochs
         if positive_count(epochs, "pretrain_epochs", 0):
@@ -152,6 +155,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
                 progress=bool(self.verbose),
             )
 
+    @ordinary_torch()
     @torch.no_grad()
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The log-probability of each class: shape `(n_samples, n_classes)`."""

@@ -8,9 +8,10 @@ import torch
 from scipy import sparse
 
 from .._util.randomness import seeded
+from ..data.inspection import are_probabilities
 from ..data.rows import Rows
 from ..layers import BernoulliLayer, GaussianLayer, Layer
-from ..training.batches import moments_of
+from ..training.batches import Shuffled
 
 FLOATS = (np.float64, np.float32)
 _ROUNDING = 1e-6  # MinMaxScaler can return a little more than 1
@@ -23,22 +24,22 @@ def stream(random_state: np.random.RandomState) -> AbstractContextManager[None]:
 
 
 def layer_for(X: Any, visible: str) -> Layer:
-    """Bernoulli units for features in [0, 1], and otherwise Gaussian units with the features' own spread."""
+    """Bernoulli units for bits and grey levels, and otherwise Gaussian units with the features' own spread."""
     if visible not in ("auto", "bernoulli", "gaussian"):
         raise ValueError(f"visible must be 'auto', 'bernoulli' or 'gaussian', not {visible!r}.")
-    if visible == "bernoulli" or (visible == "auto" and _excess(X) <= _ROUNDING):
+    if visible == "bernoulli" or (visible == "auto" and are_probabilities(X, _ROUNDING)):
         return BernoulliLayer(X.shape[1]).map(torch.Tensor.float)
     plain = GaussianLayer(X.shape[1]).map(torch.Tensor.double)
-    moments = moments_of(plain, Rows(X, plain))
-    log_scale = plain.matching(moments.mean, moments.variance).parameters["log_scale"]
+    matched = Shuffled(Rows(X, plain), X.shape[0]).moments(plain).independent
+    log_scale = matched.parameters["log_scale"]
     layer = GaussianLayer(X.shape[1], learn_scale=False).replace(log_scale=log_scale)
-    far = (moments.mean.abs() / layer.scale).max() > _FAR or log_scale.abs().max() > 30
+    far = matched.natural.abs().max() > _FAR or log_scale.abs().max() > 30
     return layer.map(torch.Tensor.double if far else torch.Tensor.float)
 
 
 def within(X: Any, layer: Layer, visible: str) -> Any:
     """`X` with values that the layer can take."""
-    if isinstance(layer, GaussianLayer) or (excess := _excess(X)) <= 0:
+    if layer.continuous or (excess := _excess(X)) <= 0:
         return X
     if visible == "auto" and excess > _ROUNDING:
         raise ValueError(

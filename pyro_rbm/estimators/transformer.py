@@ -9,14 +9,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import SOFT, as_tensor
 from ..data.rows import CHUNK, Rows
 from ..layers import BernoulliLayer, GaussianLayer, Layer
 from ..models.rbm import RBM
+from ..training.negative import require_chains
 from .inputs import FLOATS, layer_for, stream, within
-from .updates import start, train
+from .updates import start, trained
 
 
 class RBMTransformer(BernoulliRBM):
@@ -37,7 +39,8 @@ class RBMTransformer(BernoulliRBM):
         n_iter: The passes over the data.
         verbose: Whether to show a progress bar.
         random_state: A seed, a `RandomState` or None.
-        visible: `"auto"` gives Bernoulli units to data in [0, 1], and Gaussian units to any other.
+        visible: `"auto"` gives Bernoulli units to bits and grey levels, which span a fair part of [0, 1], and
+            Gaussian units to any other data.
             `"bernoulli"` clips the training data to [0, 1], and `"gaussian"` takes it as it is.
 
     Attributes:
@@ -78,6 +81,7 @@ class RBMTransformer(BernoulliRBM):
         """One update on all of `X`, from the fitted attributes. The first call chooses the visible units."""
         return self._train(X, afresh=not hasattr(self, "components_"), batch_size=None, epochs=1)
 
+    @ordinary_torch()
     def gibbs(self, v: Any) -> np.ndarray:
         """The visible layer after one sweep from each row of `v`: booleans, or numbers for Gaussian units."""
         machine = self._machine()
@@ -85,9 +89,10 @@ class RBMTransformer(BernoulliRBM):
         with self._stream():
             h = machine.hidden.draw(machine.hidden_field(rows.chunk(0, len(rows))))
             drawn = machine.visible.draw(machine.visible_field(h)).numpy()
-        drawn = drawn.astype(bool) if type(machine.visible) is BernoulliLayer else drawn
+        drawn = drawn if machine.visible.continuous else drawn.astype(bool)
         return drawn[0] if np.ndim(v) == 1 else drawn
 
+    @ordinary_torch()
     def score_samples(self, X: Any) -> np.ndarray:
         r"""The pseudo-log-likelihood $\sum_i \log p(v_i \mid v_{-i})$ of each row.
 
@@ -98,9 +103,10 @@ class RBMTransformer(BernoulliRBM):
         X = validate_data(self, X, accept_sparse="csr", dtype=FLOATS, reset=False)
         rows = Rows(X, _any_numbers(machine))
         chunks = rows.chunks(max(CHUNK // 16 // machine.hidden.size, 1))
-        binary = type(machine.visible) is BernoulliLayer
-        return torch.cat([_pseudo(machine, v) if binary else -machine.free_energy(v) for v in chunks]).numpy()
+        real = machine.visible.continuous
+        return torch.cat([-machine.free_energy(v) if real else _pseudo(machine, v) for v in chunks]).numpy()
 
+    @ordinary_torch()
     def to_rbm(self) -> RBM:
         """A copy of the fitted model, for `sample`, `log_likelihood` and the rest of pyro_rbm."""
         return RBM.from_machine(self._machine())
@@ -110,6 +116,7 @@ class RBMTransformer(BernoulliRBM):
             self.random_state_ = check_random_state(self.random_state)
         return stream(self.random_state_)
 
+    @ordinary_torch()
     @torch.no_grad()
     def _train(self, X: Any, afresh: bool, batch_size: int | None, epochs: int) -> Self:
         self._validate_params()
@@ -120,19 +127,24 @@ class RBMTransformer(BernoulliRBM):
         with self._stream():
             machine = machine or start(rows, self.n_components)
             if afresh or not hasattr(self, "h_samples_"):
+                require_chains(machine, self.batch_size)
                 h = machine.hidden.draw(machine.hidden_field(rows.pick(self.batch_size)))
             else:
                 h = as_tensor(self.h_samples_, machine.weight)
-            trained = train(
+            result = trained(
                 machine, h, rows, self.learning_rate, batch_size or len(rows), epochs, bool(self.verbose)
             )
-        self._keep(*trained, X.dtype if afresh else self.components_.dtype)
+        # Features so far from zero that they were trained in float64 need it in their attributes too.
+        dtype = np.float64 if layer.bias.dtype == torch.float64 else X.dtype
+        self._keep(*result, dtype if afresh else self.components_.dtype)
         return self
 
     def _keep(self, machine: Machine, h: Tensor, dtype: Any) -> None:
-        scale = machine.visible.scale if isinstance(machine.visible, GaussianLayer) else None
+        scale = machine.visible.parameters["log_scale"].exp() if machine.visible.continuous else None
         self.scale_ = None if scale is None else scale.numpy().astype(dtype)
-        self.components_ = (machine.weight.T / (1 if scale is None else scale)).numpy().astype(dtype)
+        self.components_ = (
+            (machine.weights.matrix().T / (1 if scale is None else scale)).numpy().astype(dtype)
+        )
         self.intercept_hidden_ = machine.hidden.bias.numpy().astype(dtype)
         self.intercept_visible_ = machine.visible.bias.numpy().astype(dtype)
         self.h_samples_ = h.numpy().astype(dtype)
@@ -160,7 +172,8 @@ def _pseudo(machine: Machine, v: Tensor) -> Tensor:
     """Each unit's value x against 1 - x, which is how `BernoulliRBM` scores grey levels too."""
     field, change = machine.hidden_field(v), 1 - 2 * v
     flipped = [
-        machine.hidden.log_normalizer(field.addr(step, row)) for step, row in zip(change.T, machine.weight)
+        machine.hidden.log_normalizer(field.addr(step, row))
+        for step, row in zip(change.T, machine.weights.matrix())
     ]
     gain = (
         torch.stack(flipped, 1)

@@ -1,28 +1,26 @@
 """Plain gradient steps with persistent chains, as `RBMTransformer` takes them."""
 
 import math
-from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from .. import backends
 from .._util.distributed import Ranks
-from .._util.progress import progress_bar
-from ..backends.cpu.learner import Learner, coordinates
-from ..backends.cpu.update import Rule
 from ..core.machine import Machine
-from ..data.rows import CHUNK, Rows
-from ..layers import BernoulliLayer, Layer
+from ..data.rows import Rows
 from ..models.rbm import RBM
-from ..training.batches import moments_of
-from ..training.centring import Centred
+from ..training.base import BaseTrainer, TrainingData, require_finite
+from ..training.batches import Batch, Shuffled
+from ..training.centring import initial_machine
+from ..training.loop import train
 from ..training.negative import PCD
 from ..training.options import FitOptions
 from ..training.trainer import Trainer
 
 _GAUSSIAN_RATE = 0.1  # unbounded units diverge at the rates that suit bits
-_SPREAD = {True: 3.0, False: 0.5}  # of the first weights, for bits and for Gaussian units
+_BINARY_SPREAD, _GAUSSIAN_SPREAD = 3.0, 0.5  # of the first weights
 
 
 def start(rows: Rows, hidden: int) -> Machine:
@@ -32,74 +30,65 @@ def start(rows: Rows, hidden: int) -> Machine:
     spend most of a short run on that.
     """
     layer = rows.layer
-    machine = RBM(layer, hidden).machine()
-    machine.weight.normal_(0, _SPREAD[_is_binary(layer)] / math.sqrt(layer.size + hidden))
-    return Centred(machine, moments_of(layer, rows), centring=True).machine()
+    rbm = RBM(layer, hidden)
+    rbm.weight.normal_(
+        0, (_GAUSSIAN_SPREAD if layer.continuous else _BINARY_SPREAD) / math.sqrt(layer.size + hidden)
+    )
+    return initial_machine(rbm, rbm.machine(), Shuffled(rows, len(rows)).moments(layer))
 
 
-def train(
+def trained(
     machine: Machine, h: Tensor, rows: Rows, rate: float, batch_size: int, epochs: int, progress: bool
 ) -> tuple[Machine, Tensor]:
     """The machine and its chains' hidden states after these passes over the shuffled rows."""
-    binary, count = _is_binary(machine.visible), len(rows)
-    v = machine.visible.draw(machine.visible_field(h))
-    learner = (
-        _Binary(machine, v, rate, batch_size)
-        if binary
-        else _Gaussian(machine, v, rate * _GAUSSIAN_RATE, rows)
-    )
-    batches = -(-count // batch_size)
-    edges = np.arange(batches + 1) * count // batches
-    together = max(CHUNK // 4 // (batch_size * machine.visible.size), 1)
-    with progress_bar(epochs * batches, "Training", "updates", progress) as bar:
-        for _ in range(epochs):
-            order = torch.randperm(count)
-            for first in range(0, batches, together):
-                own = edges[first : first + together + 1]
-                for batch in rows.take(order[own[0] : own[-1]]).split(np.diff(own).tolist()):
-                    learner.step(batch)
-                bar.update(len(own) - 1)
-    machine, v = learner.state()
-    if not machine.weight.sum().isfinite():
-        raise FloatingPointError(
-            f"Training diverged: the weights became NaN. Lower learning_rate (now {rate:g})."
+    rbm, batches, real = RBM.from_machine(machine), Shuffled(rows, batch_size), machine.visible.continuous
+    v, kernel = machine.visible.draw(machine.visible_field(h)), backends.choose(machine).fused_update()
+    updates, rate = epochs * batches.per_epoch, rate * (_GAUSSIAN_RATE if real else 1)
+    plain: dict[str, Any] = {"schedule": "constant", "optimizer": torch.optim.SGD, "centring": real}
+    options = FitOptions(PCD(1), updates=updates or None, learning_rate=rate, progress=progress, **plain)
+    trainer: FusedSteps | _Steps
+    if kernel is None or real:
+        trainer = _Steps(
+            rbm, machine, TrainingData(batches, batches.moments(machine.visible), v), options, Ranks()
         )
-    return machine, machine.hidden.draw(machine.hidden_field(v))
+        trainer.chains["v"] = v
+    else:
+        trainer = FusedSteps(rbm, kernel, v, min(batch_size, len(rows)), options)
+    train(trainer, batches)
+    machine = rbm.machine()
+    return machine, machine.hidden.draw(machine.hidden_field(trainer.visible() if updates else v))
 
 
-def _is_binary(layer: Layer) -> bool:
-    return isinstance(layer, BernoulliLayer)
+class _Steps(Trainer):
+    """`fit`'s own update, with no reports."""
+
+    def report(self) -> dict[str, float]:
+        return {}
+
+    def visible(self) -> Tensor:
+        return self.chains["v"]
 
 
-class _Binary:
-    """The CPU back end's update, without the set-up of `fit`, which would outweigh a `partial_fit`."""
+class FusedSteps(BaseTrainer):
+    """The back end's kernel on the model's own tensors. With ten rows an update, any more Python would show."""
 
-    def __init__(self, machine: Machine, v: Tensor, rate: float, batch_size: int) -> None:
-        self._machine = machine = machine.map(lambda x: x.clone(memory_format=torch.contiguous_format))
-        no_visible, no_hidden = torch.zeros_like(machine.visible.bias), torch.zeros_like(machine.hidden.bias)
-        plain = coordinates(
-            [(x, x, x) for x in machine.tensors().values()], no_visible, no_hidden, no_visible
+    def __init__(self, rbm: RBM, kernel: Any, v: Tensor, rows: int, options: FitOptions) -> None:
+        super().__init__(rbm, options, Ranks())
+        machine = rbm.machine()
+        plain = {"weight": machine.weight, "visible": machine.visible.bias, "hidden": machine.hidden.bias}
+        visible, hidden = (layer.map(torch.zeros_like) for layer in (machine.visible, machine.hidden))
+        anchors, offsets = Machine(visible, hidden, machine.weights), (visible.bias, hidden.bias.clone())
+        # Plain steps leave Adam's moments alone, so any array can stand in for them.
+        self._kernel = kernel(
+            anchors, {name: (x, x, x) for name, x in plain.items()}, offsets, max(rows, len(v))
         )
-        self._learner = Learner(machine, plain, max(batch_size, len(v)))
-        self._rule, self._starts = Rule(float(rate)), iter([v])
+        self._starts, self.visible = iter([v]), self._kernel.visible
 
-    def step(self, batch: Tensor) -> None:
-        self._learner.update(batch, next(self._starts, None), 1, self._rule)
+    def update(self, batch: Batch, done: int) -> None:
+        self._kernel.update(batch[0], next(self._starts, None), 1, rate=float(self.rate))
 
-    def state(self) -> tuple[Machine, Tensor]:
-        return self._machine, self._learner.visible()
+    def write(self) -> None:
+        require_finite(self.model.parameters())
 
-
-class _Gaussian:
-    """`fit`'s own update."""
-
-    def __init__(self, machine: Machine, v: Tensor, rate: float, rows: Rows) -> None:
-        options = FitOptions(PCD(1), optimizer=partial(torch.optim.SGD, lr=rate))
-        self._trainer = Trainer(machine, moments_of(machine.visible, rows), len(v), options, Ranks())
-        self._trainer.chains["v"] = v
-
-    def step(self, batch: Tensor) -> None:
-        self._trainer.step((batch, None))
-
-    def state(self) -> tuple[Machine, Tensor]:
-        return self._trainer.parameters.machine(), self._trainer.chains["v"]
+    def report(self) -> dict[str, float]:
+        return {}

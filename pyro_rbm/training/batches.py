@@ -1,167 +1,203 @@
 """Training data as a stream of batches, from an array or a `DataLoader`."""
 
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import pairwise, repeat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+from itertools import chain, count, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
+import pyro.util
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
+from .._util import hashing
 from .._util.distributed import Ranks
-from ..core.machine import Machine
+from .._util.randomness import derive, seeded
 from ..data.arrays import ANYTHING, as_tensor, is_frame
 from ..data.rows import CHUNK, Rows
 from ..layers import Layer
 from ..models.rbm import RBM
-from .centring import Moments
+from .moments import Moments
 from .options import FitOptions
 
-Batch = tuple[Tensor, Tensor | None]  # visible values, and observed hidden values
+Batch = tuple[Tensor, Tensor | None]  # rows, and their observed hidden values or their labels
+
+_ALONE = Ranks()
+_FEW_ROWS = 1000  # a batch_size above the number of rows still sets the number of chains, up to this
 
 
 class Batches(ABC):
-    """Making one reads the data once, to check it and take its moments."""
+    """Rows in batches, of which each rank gets its own part.
+
+    Attributes:
+        per_epoch: The batches in a pass over the data.
+        size: This rank's rows in a full batch.
+    """
 
     per_epoch: int
-    size: int  # this rank's rows in a full batch
-    moments: Moments
-    signature: list[Any]  # tells other data apart, for a checkpoint or between ranks
+    size: int
 
     @abstractmethod
     def epoch(self, seed: int) -> Iterator[Batch]:
-        """This rank's part of each batch. The ranks pass the same seed."""
+        """One pass. The ranks give the same seed."""
+
+    @abstractmethod
+    def moments(self, layer: Layer) -> Moments:
+        """Read all the rows, check them, and take their moments."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the content, by which a checkpoint and the ranks tell other data apart."""
+
+    def stream(self, seed: int, first: int = 0) -> Iterator[Batch]:
+        """The batches of one epoch after another, from update number `first` on."""
+        epochs = (self.epoch(derive(seed, 1, epoch)) for epoch in count(first // self.per_epoch))
+        return islice(chain.from_iterable(epochs), first % self.per_epoch, None)
 
 
-def batches_for(rbm: RBM, machine: Machine, data: Any, options: FitOptions, ranks: Ranks) -> Batches:
-    return (_Loaded if isinstance(data, DataLoader) else _Shuffled)(rbm, machine, data, options, ranks)
-
-
-def _own(rows: range, ranks: Ranks) -> range:
-    return rows[ranks.rank % len(rows) :: ranks.size]
-
-
-class _Shuffled(Batches):
-    def __init__(self, rbm: RBM, machine: Machine, data: Any, options: FitOptions, ranks: Ranks) -> None:
-        if is_frame(data) and options.sample_weight is None and options.hidden is None:
-            data = data.dropna(how="all")  # the blank lines of a spreadsheet
-        self._rows, self._ranks, self._batch_size = rbm.rows(data, ANYTHING), ranks, options.batch_size
-        count = len(self._rows)
-        self.per_epoch = -(-count // options.batch_size)
-        self.size = -(-options.batch_size // ranks.size)
-        self._weights = (
-            None if options.sample_weight is None else _checked_weights(options.sample_weight, count)
-        )
-        self._hidden = None
-        if options.hidden is not None:
-            self._hidden = Rows(options.hidden, machine.hidden, ANYTHING, "hidden")
-            if sum(map(len, self._hidden.chunks())) != count:
-                raise ValueError(
-                    f"hidden has {len(self._hidden)} rows and data has {count}. Give one for each."
-                )
-        self.moments = moments_of(machine.visible, self._rows, self._weights)
-        self.signature = [count, self.per_epoch, f"{self.moments.mean.double().abs().sum():.5g}"]
-
-    def epoch(self, seed: int) -> Iterator[Batch]:
-        generator, count = torch.Generator().manual_seed(seed), len(self._rows)
-        order = torch.randperm(count, generator=generator, device="cpu")
-        if (
-            self._weights is not None
-        ):  # systematic resampling: a row comes as often as its weight says, within one
-            points = (order + torch.rand((), generator=generator, dtype=torch.float64)) / count
-            cumulative = self._weights.cumsum(0)
-            order = torch.searchsorted(cumulative, points * cumulative[-1], right=True)
-        # Batches differ in size by one row at most, since a short last one would give its rows more weight.
-        # Many are fetched at once: on a GPU each fetch is a copy from the host.
-        share, longer = divmod(count, self.per_epoch)
-        edges = [batch * share + min(batch, longer) for batch in range(self.per_epoch + 1)]
-        places = [_own(range(*pair), self._ranks) for pair in pairwise(edges)]
-        together = max(CHUNK // 4 // (self._batch_size * self._rows.layer.width), 1)
-        for first in range(0, len(places), together):
-            group = places[first : first + together]
-            index = order[np.concatenate([np.arange(own.start, own.stop, own.step) for own in group])]
-            sizes = [len(own) for own in group]
-            hidden = repeat(None) if self._hidden is None else self._hidden.take(index).split(sizes)
-            yield from zip(self._rows.take(index).split(sizes), hidden)
-
-
-class _Loaded(Batches):
-    """A loader's items are rows, or tuples that begin with rows. Images are flattened."""
-
-    def __init__(
-        self, rbm: RBM, machine: Machine, data: DataLoader[Any], options: FitOptions, ranks: Ranks
-    ) -> None:
+def batches_for(rbm: RBM, data: Any, options: FitOptions, ranks: Ranks) -> Batches:
+    """The batches of anything that `fit` takes as data."""
+    if isinstance(data, DataLoader):
+        data = Loader(data, lambda rows: rbm.encode(rows, ANYTHING))
+    if isinstance(data, Loader):
         if options.sample_weight is not None or options.hidden is not None:
             raise ValueError(
                 "sample_weight and hidden line up with an array's rows, not with a DataLoader's. Pass arrays, "
                 "or weight the loader with torch.utils.data.WeightedRandomSampler."
             )
-        self._rbm, self._loader = rbm, data
-        sizes: list[int] = []
-
-        def counted() -> Iterator[tuple[Tensor, None]]:
-            for v, _ in self.epoch(0):
-                sizes.append(len(v))
-                yield v, None
-
-        self.moments = _moments(machine.visible, counted())
-        if ranks.size > 1:  # each rank's loader has its own shard, and all must use one set of coordinates
-            ranks.average([self.moments.mean, self.moments.variance])
-            rows, missing = zip(*ranks.gather((self.moments.rows, self.moments.missing)))
-            self.moments = replace(self.moments, rows=sum(rows), missing=any(missing))
-        self.per_epoch, self.size, self.signature = len(sizes), max(sizes), [len(sizes)]
-
-    def epoch(self, seed: int) -> Iterator[Batch]:
-        for item in self._loader:
-            rows = item[0] if isinstance(item, list | tuple) else item
-            yield self._rbm.encode(rows.reshape(len(rows), -1), ANYTHING), None
+        return _Loaded(data, ranks, rbm.weight.device)
+    options = options.aligned(data)
+    if is_frame(data) and options.sample_weight is None and options.hidden is None:
+        data = data.dropna(how="all")  # the blank lines of a spreadsheet
+    rows, hidden = rbm.rows(data, ANYTHING), None
+    if options.hidden is not None:
+        hidden = Rows(options.hidden, rbm.machine().hidden, ANYTHING, "hidden")
+        if sum(map(len, hidden.chunks())) != len(rows):
+            raise ValueError(f"hidden has {len(hidden)} rows and data has {len(rows)}. Give one for each.")
+    weights = None if options.sample_weight is None else _checked_weights(options.sample_weight, len(rows))
+    return Shuffled(rows, options.batch_size, ranks, hidden.take if hidden else None, weights)
 
 
 def _checked_weights(given: Any, count: int) -> Tensor:
-    weights = as_tensor(
-        given.cpu() if isinstance(given, Tensor) else given,
-        torch.empty(0, dtype=torch.float64),
-        "sample_weight",
-    )
+    given = given.cpu() if isinstance(given, Tensor) else given
+    weights = as_tensor(given, torch.empty(0, dtype=torch.float64), "sample_weight")
     if weights.shape != (count,):
         raise ValueError(
             f"sample_weight has shape {tuple(weights.shape)}. Give one weight for each of {count} rows."
         )
     if not (weights.isfinite().all() and weights.min() >= 0 and weights.max() > 0):
         raise ValueError("sample_weight must be finite and not negative, and not all zero.")
-    return weights
+    return weights / weights.max()  # so that their squares are within the range of float32
 
 
-def moments_of(layer: Layer, rows: Rows, weights: Tensor | None = None) -> Moments:
-    step = max(CHUNK // 4 // layer.width, 1)
-    return _moments(layer, zip(rows.chunks(step), repeat(None) if weights is None else weights.split(step)))
+@dataclass
+class Shuffled(Batches):
+    """The rows of an array, in a new order at each epoch.
+
+    Attributes:
+        paired: Gives the second member of a batch, from its rows' numbers.
+        weights: A row comes as often as its weight says.
+        subset: The numbers of the rows to draw batches from, if not all.
+    """
+
+    rows: Rows
+    batch_size: int
+    ranks: Ranks = _ALONE
+    paired: Callable[[Tensor], Tensor] | None = None
+    weights: Tensor | None = None
+    subset: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._count = len(self.rows if self.subset is None else self.subset)
+        self.per_epoch = -(-self._count // self.batch_size)
+        self.size = -(-min(self.batch_size, max(self._count, _FEW_ROWS)) // self.ranks.size)
+
+    def epoch(self, seed: int) -> Iterator[Batch]:
+        generator, rank, ranks = torch.Generator().manual_seed(seed), self.ranks.rank, self.ranks.size
+        order = torch.randperm(self._count, generator=generator)
+        if self.weights is not None:  # systematic resampling, which is right within one for every row
+            points = (order + torch.rand((), generator=generator, dtype=torch.float64)) / self._count
+            cumulative = self.weights.cumsum(0)
+            order = torch.searchsorted(cumulative, points * cumulative[-1], right=True)
+        numbers = (order if self.subset is None else self.subset[order]).numpy()
+        # Batches differ in size by one row at most, since a short last one would give its rows more weight.
+        share, longer = divmod(self._count, self.per_epoch)
+        edges = (batch * share + min(batch, longer) for batch in range(self.per_epoch + 1))
+        batches = (numbers[a + rank % (b - a) : b : ranks] for a, b in pairwise(edges))
+        # Many are fetched at once: on a GPU each fetch is a copy from the host.
+        together = max(CHUNK // 4 // (self.batch_size * self.rows.layer.width), 1)
+        while group := list(islice(batches, together)):
+            index, sizes = torch.from_numpy(np.concatenate(group)), [len(batch) for batch in group]
+            paired = self.paired(index).split(sizes) if self.paired else repeat(None)
+            yield from zip(self.rows.take(index).split(sizes), paired)
+
+    def moments(self, layer: Layer) -> Moments:
+        step = max(CHUNK // 4 // layer.width, 1)
+        weights = repeat(None) if self.weights is None else self.weights.split(step)
+        return Moments.of(layer, zip(self.rows.chunks(step), weights), self.rows.columns)
+
+    def digest(self) -> str:
+        paired = map(self.paired, torch.arange(len(self.rows)).split(4096)) if self.paired else ()
+        return digest(chain(self.rows.chunks(), paired, () if self.weights is None else [self.weights]))
 
 
-def _moments(layer: Layer, chunks: Iterator[tuple[Tensor, Tensor | None]]) -> Moments:
-    sums = torch.zeros(3, layer.width, dtype=torch.float64, device=layer.bias.device)
-    total, squares, missing, origin = 0.0, 0.0, False, None
-    for v, given in chunks:
-        weights = v.new_ones(len(v)) if given is None else given.to(v)
-        statistic, counts = layer.statistic(v), weights.sum().expand(layer.width)
-        absent = layer.per_row(v.isnan()) if v.sum().isnan() else None
-        if origin is None:  # sums about a point near the mean keep a small spread around a large mean
-            origin = statistic.nanmean(0).nan_to_num()
-        statistic = statistic - origin
-        if absent is not None:
-            statistic, counts, missing = statistic.masked_fill(absent, 0), weights @ (~absent).to(v), True
-        sums += torch.stack([counts, weights @ statistic, weights @ statistic.square()])
-        total, squares = total + float(weights.sum()), squares + float(weights.square().sum())
-    if origin is None:
-        raise ValueError("data is empty. Pass at least one row.")
-    if not sums[0].all():
-        unit = int(layer.per_row(torch.arange(layer.size, device=sums.device))[sums[0].argmin()])
-        raise ValueError(
-            f"Unit {unit} is missing in every row, so nothing can be learned about it. Drop that column."
-        )
-    shift, second = sums[1:] / sums[0]
-    return Moments(
-        (origin + shift).to(origin), (second - shift**2).clamp(min=0).to(origin), total**2 / squares, missing
-    )
+@dataclass(frozen=True)
+class Loader:
+    """A `DataLoader` of rows, or of tuples that begin with rows, and the function that makes them a layer's values."""
+
+    source: DataLoader[Any]
+    encode: Callable[[Tensor], Tensor]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for item in self.source:
+            rows = item[0] if isinstance(item, list | tuple) else item
+            yield self.encode(rows.reshape(len(rows), -1))  # images are flattened
+
+
+class _Loaded(Batches):
+    """A loader's own batches. Each rank's loader has its own shard. `moments` also counts the batches."""
+
+    def __init__(self, loader: Loader, ranks: Ranks, device: torch.device) -> None:
+        self._loader, self._ranks, self._device = loader, ranks, device
+
+    def epoch(self, seed: int) -> Iterator[Batch]:
+        return zip(self._loader, repeat(None))
+
+    def moments(self, layer: Layer) -> Moments:
+        return Moments.of(layer, zip(self._repeatable_pass(), repeat(None))).pooled(self._ranks)
+
+    def digest(self) -> str:
+        # The order of a shuffled loader is not part of its content, so its rows' hashes are added up.
+        source = self._loader.source
+        if isinstance(source.sampler, SequentialSampler) and source.batch_size:
+            own: Any = digest(self._repeatable_pass())
+        else:
+            own = sum(int(digest([row]), 16) for v in self._repeatable_pass() for row in v.cpu())
+        return repr(self._ranks.gather((own, self.size)))
+
+    def _repeatable_pass(self) -> Iterator[Tensor]:
+        """A pass from fixed seeds, so that a loader that samples or distorts its rows gives the same ones again."""
+        source, sizes = self._loader.source, []
+        owners = (source, source.sampler, getattr(source.batch_sampler, "sampler", None))
+        with ExitStack() as stack:
+            stack.callback(pyro.util.set_rng_state, pyro.util.get_rng_state())
+            stack.enter_context(seeded(0, self._device))
+            random.seed(0)
+            np.random.seed(0)  # noqa: NPY002
+            for generator in filter(None, (getattr(owner, "generator", None) for owner in owners)):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(0)
+            for v in self._loader:
+                sizes.append(len(v))
+                yield v
+        self.per_epoch, self.size = len(sizes), max(sizes, default=0)
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """A hash of these tensors' numbers, in order."""
+    return reduce(lambda earlier, tensor: hashing.digest({"": tensor}, earlier), tensors, "")

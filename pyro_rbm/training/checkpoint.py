@@ -8,12 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .._util.distributed import Ranks
+from ..core.machine import Machine
 from ..models import storage
 from ..models.rbm import RBM
+from .base import RBMTrainer, group, prefixed
 from .history import History
-from .trainer import Trainer
 
 _SHARE_OF_TIME = 0.1  # that saving may take
+_LAYOUT = 2  # of the notes and the tensors' names
 
 
 @dataclass
@@ -27,85 +30,85 @@ class Progress:
 
 
 class Checkpoint:
-    """A model file with the rest of the run in it, so `load` opens it too."""
+    """A model file with the rest of the run in it, so `load` opens it too. Only the first rank touches the file."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self._due = Path(path), 0.0
-        self.signature: dict[str, Any] = {}
+    def __init__(self, path: str | os.PathLike[str], ranks: Ranks) -> None:
+        self.path, self._ranks, self._due = Path(path), ranks, 0.0
+        self._signature: dict[str, Any] = {}
         storage.require_folder(self.path)
+        saved = storage.read(self.path) if ranks.rank == 0 and self.path.exists() else None
+        # What the file holds, or None if there is none yet.
+        self._saved = ranks.broadcast(saved and (saved.notes or {}, saved.extras))
+        if self._saved and self._saved[0].get("layout") != _LAYOUT:
+            self._refuse(
+                "a checkpoint that another version of pyro_rbm wrote, and only that one can resume"
+                if self._saved[0]
+                else "a model, not a checkpoint"
+            )
 
-    def open(self) -> storage.Contents | None:
-        return storage.read(self.path) if self.path.exists() else None
+    def _refuse(self, found: str) -> None:
+        raise ValueError(
+            f"{self.path} holds {found}. Repeat the call that wrote it, or choose another path. "
+            "load() opens its model, which fit can train further."
+        )
 
-    def require_same(self, saved: storage.Contents | None, **facts: Any) -> None:
+    def require_same(self, facts: dict[str, Any]) -> None:
         """Add these facts to the run's description. A file from any other run is refused, not overwritten."""
-        self.signature |= facts
-        if saved is None:
-            return
-        changed = [
-            name for name, fact in facts.items() if not saved.notes or saved.notes["signature"][name] != fact
-        ]
-        if changed:
-            found = (
-                f"a run that differs in {', '.join(changed)}" if saved.notes else "a model, not a checkpoint"
-            )
-            raise ValueError(
-                f"{self.path} holds {found}. Repeat the call that wrote it, or choose another path. "
-                "load() opens its model, which fit can train further."
-            )
+        self._signature |= facts
+        if self._saved and (changed := [x for x in facts if self._saved[0]["signature"].get(x) != facts[x]]):
+            self._refuse(f"a run that differs in {', '.join(changed)}")
 
-    def save(
-        self, rbm: RBM, origin: dict[str, Tensor], trainer: Trainer, progress: Progress, force: bool
-    ) -> None:
-        """`origin` holds the parameters that the run began from, which fix its coordinates."""
-        ranks, started = trainer.ranks, time.monotonic()
+    def origin(self, machine: Machine, initialized: bool) -> tuple[Machine, bool]:
+        """The model that the run began from, which fixes its coordinates: the file's, or for a new run this one."""
+        if self._saved:
+            notes, tensors = self._saved
+            machine = machine.with_tensors(group("origin", tensors)).map(lambda x: x.to(machine.weight))
+            initialized = notes["initialized"]
+        self._origin = machine, initialized
+        return machine, initialized
+
+    def progress(self) -> Progress | None:
+        """Where the saved run stands, if there is one."""
+        if not self._saved:
+            return None
+        notes, tensors = self._saved
+        return Progress(notes["seed"], notes["update"], History(**notes["history"]), group("best", tensors))
+
+    def restore(self, trainer: RBMTrainer) -> None:
+        if self._saved:
+            chains = group(f"chains{self._ranks.rank}", self._saved[1])
+            trainer.restore(group("trainer", self._saved[1]) | prefixed("chains", chains))
+
+    def save(self, trainer: RBMTrainer, progress: Progress, force: bool) -> None:
+        ranks, started = self._ranks, time.monotonic()
         if not ranks.broadcast(force or started >= self._due):
             return
-        optimizer = trainer.optimizer.state_dict()["state"]
-        groups = {
-            "origin": origin,
-            "best": progress.best,
-            "parameters": {**trainer.parameters.tensors, "hidden_offset": trainer.parameters.hidden_offset},
-            **{
-                f"optimizer{i}": {k: x for k, x in state.items() if isinstance(x, Tensor)}
-                for i, state in optimizer.items()
-            },
-        }
-        for rank, chains in enumerate(ranks.gather({name: x.cpu() for name, x in trainer.chains.items()})):
-            groups[f"chains{rank}"] = chains
+        (origin, initialized), state = self._origin, trainer.state()
+        tensors = prefixed(
+            "trainer", {name: x for name, x in state.items() if not name.startswith("chains/")}
+        )
+        tensors |= prefixed("origin", origin.tensors()) | prefixed("best", progress.best)
+        for rank, chains in enumerate(
+            ranks.gather({name: x.cpu() for name, x in group("chains", state).items()})
+        ):
+            tensors |= prefixed(f"chains{rank}", chains)
         notes = {
-            "signature": self.signature,
+            "layout": _LAYOUT,
+            "signature": self._signature,
+            "initialized": initialized,
             "seed": progress.seed,
             "update": progress.update,
             "history": asdict(progress.history),
-            "optimizer": {
-                i: {k: x for k, x in state.items() if not isinstance(x, Tensor)}
-                for i, state in optimizer.items()
-            },
         }
         if ranks.rank == 0:
-            extras = {
-                f"{group}/{name}": x for group, tensors in groups.items() for name, x in tensors.items()
-            }
-            storage.write(self.path, storage.Contents(rbm, notes, extras))
+            storage.write(self.path, storage.Contents(_storable(trainer.model), notes, tensors))
         self._due = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
 
-def group(contents: storage.Contents, name: str, like: Tensor | None = None) -> dict[str, Tensor]:
-    found = {
-        key.removeprefix(f"{name}/"): x for key, x in contents.extras.items() if key.startswith(f"{name}/")
-    }
-    return found if like is None else {key: x.to(like.device) for key, x in found.items()}
-
-
-def restore(contents: storage.Contents, trainer: Trainer) -> Progress:
-    notes, parameters = contents.notes, trainer.parameters
-    targets = {**parameters.tensors, "hidden_offset": parameters.hidden_offset}
-    for name, value in group(contents, "parameters").items():
-        targets[name].copy_(value)
-    for name, value in group(contents, f"chains{trainer.ranks.rank}").items():
-        trainer.chains[name] = value.to(trainer.chains[name].device)
-    state = {int(i): {**plain, **group(contents, f"optimizer{i}")} for i, plain in notes["optimizer"].items()}
-    trainer.optimizer.load_state_dict({**trainer.optimizer.state_dict(), "state": state})
-    best = group(contents, "best", parameters.hidden_offset)
-    return Progress(notes["seed"], notes["update"], History(**notes["history"]), best)
+def _storable(rbm: RBM) -> RBM:
+    """The model, or if it has a `PyroParam`, which a file cannot hold, a plain one with the same law."""
+    if rbm.leaves().keys() <= rbm.state_dict().keys():
+        return rbm
+    plain = RBM.from_machine(rbm.machine(), name=rbm.name)
+    plain.schema = rbm.schema
+    return plain

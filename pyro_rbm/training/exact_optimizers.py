@@ -10,15 +10,17 @@ from torch import Tensor
 
 from .._util.checks import positive_count
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from .._util.progress import progress_bar
 from ..core.machine import Machine
 from ..models.rbm import RBM
 from ..partition.enumeration import state_count
 from ..partition.exact import exact_log_partition, is_small
 from ..partition.incomplete_rows import free_energies, scorable, without_blanks
-from .batches import moments_of
-from .centring import Centred
+from .base import require_no_priors
+from .centring import Centred, initial_machine
 from .history import History
+from .moments import Moments
 
 _DENSE_PARAMETERS = 4000  # the most for which a Hessian, or SR1's estimate of it, is held
 
@@ -30,7 +32,7 @@ class _Objective:
         machine = rbm.machine()
         rows = rbm.rows(data, scorable(machine))
         gaps = any(chunk.isnan().any() for chunk in rows.chunks())
-        width = sum(machine.weight.shape) + (state_count(machine.hidden) if gaps else 0)
+        width = sum(machine.weights.shape) + (state_count(machine.hidden) if gaps else 0)
         require_memory(32 * len(rows) * width, machine.weight.device, "An exact gradient", "Use fit().")
         v = without_blanks(torch.cat(list(rows.chunks())).double())
         distinct, counts = v.nan_to_num(math.inf).unique(dim=0, return_counts=True)  # NaN cannot be sorted
@@ -38,16 +40,22 @@ class _Objective:
         self.shares, self.weight_decay = counts.double() / len(v), weight_decay
         # Discrete units keep the plain coordinates of the textbook. Real ones are centred, to be free of their offset.
         centring, machine = bool(machine.visible.continuous_rows), machine.map(Tensor.double)
-        rows.layer = machine.visible
-        self.parameters = Centred(machine, moments_of(machine.visible, rows), centring)
+        moments = Moments.of(machine.visible, [(v, None)], rows.columns)
+        machine = machine if rbm.initialized else initial_machine(rbm, machine, moments)
+        self.parameters = Centred(rbm, machine, moments, centring)
+        if not self.parameters.tensors:
+            raise ValueError("Every parameter of this model is frozen. Call requires_grad_() on some.")
         self.start = torch.cat([x.flatten() for x in self.parameters.tensors.values()]).cpu().numpy()
 
     def machine(self, point: Tensor) -> Machine:
         shapes = self.parameters.tensors
         pieces = point.to(self.rows).split([x.numel() for x in shapes.values()])
-        return self.parameters.machine(
-            {name: piece.view_as(x) for (name, x), piece in zip(shapes.items(), pieces)}
+        coordinates = self.parameters.coordinates(
+            {name: x.view_as(shapes[name]) for name, x in zip(shapes, pieces)}
         )
+        # Below its floor a scale has no effect, which needs no bounds of the optimisers.
+        floored = {name: coordinates[name].clamp(min=floor) for name, floor in self.parameters.floors.items()}
+        return self.parameters.machine(coordinates | floored)
 
     def penalty(self, machine: Machine) -> Tensor:
         return self.weight_decay / 2 * machine.weight.square().sum()
@@ -81,11 +89,14 @@ class _Objective:
     def critical_step(self, point: np.ndarray) -> float:
         from scipy.sparse.linalg import LinearOperator, eigsh
 
+        if len(point) == 1:  # which ARPACK does not take
+            return 2 / float(self.hessian(point)[0, 0])
         operator = LinearOperator((len(point),) * 2, self.curvature(point), dtype=float)
         start = np.random.default_rng(0).standard_normal(len(point))
         return 2 / float(eigsh(operator, 1, which="LA", v0=start, ncv=min(len(point), 10), tol=1e-4)[0][0])
 
 
+@ordinary_torch()
 @torch.enable_grad()
 def fit_exact(
     rbm: RBM,
@@ -132,6 +143,7 @@ def fit_exact(
         raise ValueError(
             "step_size must be positive, and is for optimizer='gradient': the others choose their own."
         )
+    require_no_priors(rbm)
     if not is_small(rbm.machine()):
         raise ValueError(f"fit_exact needs an exact log Z, and {rbm} is too large to enumerate. Use fit().")
     iterations, objective, history = (

@@ -1,7 +1,7 @@
-"""The training loop of an RBM."""
+"""The training loop of every model, and `fit_rbm`, which sets it up for an RBM."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -9,169 +9,169 @@ import torch
 from torch import Tensor
 
 from .._util.distributed import Ranks
+from .._util.modes import ordinary_torch
 from .._util.progress import progress_bar
 from .._util.randomness import derive, new_seed, seeded
 from ..core.machine import Machine
 from ..models.rbm import RBM
 from ..partition.incomplete_rows import scorable
-from .batches import Batch, batches_for
-from .checkpoint import Checkpoint, Progress, group, restore
+from .base import BaseTrainer, RBMTrainer, TrainingData, require_no_priors
+from .batches import Batches, batches_for, digest
+from .centring import initial_machine
+from .checkpoint import Checkpoint, Progress
+from .fused import FusedTrainer
 from .graph import graphed
 from .history import History
-from .monitor import best_report, measure, overfits
 from .options import FitOptions
 from .trainer import Trainer
 
-_REPORTS = 50  # at most, so that tiny epochs do not each pay for one
-_WATCHED = 1000  # rows that stand for the data in reports and redraws
-_CHECK_EVERY = 100  # updates between two looks for divergence
+_CHECK_EVERY = 100  # updates between two looks for divergence, each of which waits for a GPU
+_SAMPLE_ROWS = 1000  # that stand for the data in reports and redraws
+_SHOWN = ("validation", "reconstruction_error", "loss")  # beside the progress bar
 
 
 @torch.no_grad()
-def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
-    run = _Run(rbm, data, options)
+def train(
+    trainer: BaseTrainer,
+    batches: Batches,
+    progress: Progress | None = None,
+    save: Callable[[Progress, bool], None] | None = None,
+) -> History:
+    """Update until the budget ends, the trainer finishes, or early stopping or a callback ends the run.
+
+    However it ends, Ctrl-C included, the model is left with its best parameters if it has a validation score, and
+    otherwise with its last finite ones.
+
+    Args:
+        trainer: Makes the updates.
+        batches: The data.
+        progress: Where the run stands, if not at its start.
+        save: Called at each report with the progress, and with whether the report is the last.
+    """
+    model, options, ranks, total = trainer.model, trainer.options, trainer.ranks, trainer.updates
+    progress = progress or Progress(ranks.broadcast(new_seed()))
+    history, device, finite = progress.history, next(model.parameters()).device, snapshot(model)
+    stream, every = batches.stream(progress.seed, progress.update), trainer.report_every(batches.per_epoch)
+
+    def write() -> None:
+        trainer.write()
+        finite.update(snapshot(model))
+
+    def report() -> None:
+        write()
+        row = ranks.broadcast(trainer.report())
+        history.append(epoch=progress.update / batches.per_epoch, update=progress.update, **row)
+        bar.set_postfix({name: row[name] for name in _SHOWN if name in row}, refresh=False)
+        if trainer.is_best(history):
+            progress.best = dict(finite)
+        if trainer.finished:
+            history.stopped = trainer.finished
+        elif options.patience and trainer.overfits(history, options.patience):
+            history.stopped = "early stopping"
+        if save:
+            save(progress, progress.update == total or history.stopped != "budget")
+        with torch.enable_grad():
+            wishes = [callback(model, history) for callback in options.callbacks]
+        if any(ranks.gather(any(wish is True for wish in wishes))):
+            history.stopped = "a callback"
+
     try:
-        run.train()
-    except BaseException:  # Ctrl-C included: the model keeps what it has learned
-        finite = run.keep_if_finite()
-        rbm.assign(run.finite)
-        if finite:
-            raise
-        raise FloatingPointError(
-            f"Training diverged by update {run.progress.update:,}: the parameters became NaN or infinite. The model "
-            f"keeps its last finite ones. Lower learning_rate (now {run.trainer.rate:g}), or use the default optimiser."
-        ) from None
-    return run.progress.history
-
-
-class _Run:
-    def __init__(self, rbm: RBM, data: Any, options: FitOptions) -> None:
-        if not isinstance(rbm.weight, torch.nn.Parameter):
-            raise ValueError(
-                "This RBM's weight has a prior. Train it with SVI(..., loss=ContrastiveDivergence())."
-            )
-        self.rbm, self.ranks, self.device = rbm, Ranks.current(), rbm.weight.device
-        self.progress = Progress(self.ranks.broadcast(new_seed()))
-        self.checkpoint = None if options.checkpoint is None else Checkpoint(options.checkpoint)
-        saved = self.ranks.broadcast(
-            self.checkpoint.open() if self.checkpoint and self.ranks.rank == 0 else None
-        )
-        # The parameters that a run began from fix its coordinates: the first rank's, or the checkpoint's.
-        model = f"{rbm.extra_repr()} {rbm.weight.dtype}"
-        self.ranks.agree(model, "their model")
-        if self.checkpoint:
-            self.checkpoint.require_same(saved, model=model)
-        origin = (
-            group(saved, "origin") if saved else self.ranks.broadcast(rbm.machine().map(Tensor.cpu).tensors())
-        )
-        self.origin = rbm.machine().with_tensors(origin).map(lambda x: x.to(self.device, copy=True))
-
-        self.batches = batches_for(rbm, self.origin, data, options, self.ranks)
-        self.options = options.completed(self.origin, self.batches.moments.rows, self.batches.per_epoch)
-        self.validation = (
-            None
-            if options.validation is None
-            else rbm.rows(options.validation, scorable(self.origin), "validation")
-        )
-        if self.validation is not None:
-            sum(map(len, self.validation.chunks()))  # a bad row is found now, not at the first report
-        signature = self._signature()
-        self.ranks.agree(signature, "their data or options")
-        if self.checkpoint:
-            self.checkpoint.require_same(saved, **signature)
-        with self._stream(0):
-            self.trainer = Trainer(
-                self.origin, self.batches.moments, self.batches.size, self.options, self.ranks
-            )
-        if saved:
-            self.progress = restore(saved, self.trainer)
-        self.finite = self.trainer.parameters.machine().map(Tensor.clone)
-
-    def _signature(self) -> dict[str, Any]:
-        options, settings = (
-            self.options,
-            "method updates learning_rate weight_decay centring sparsity sparsity_cost",
-        )
-        return {
-            "data": self.batches.signature,
-            "ranks": self.ranks.size,
-            "optimizer": type(options.optimizer([torch.zeros(1)])).__name__ if options.optimizer else None,
-            "schedule": [float(options.rate_factor(spent)) for spent in (0.0, 0.3, 0.9)],
-            "validation": None if self.validation is None else len(self.validation),
-            **{name: repr(getattr(options, name)) for name in settings.split()},
-        }
-
-    def _stream(self, update: int) -> Any:
-        return seeded(derive(self.progress.seed, 0, update, self.ranks.rank), self.device)
-
-    def _batches_from(self, update: int) -> Iterator[Batch]:
-        epochs = range(update // self.batches.per_epoch, 2**62)
-        return chain.from_iterable(
-            self.batches.epoch(derive(self.progress.seed, 1, epoch)) for epoch in epochs
-        )
-
-    def train(self) -> None:
-        trainer, progress, total = self.trainer, self.progress, self.options.updates or 0
-        step = graphed(trainer.step) if trainer.capturable else trainer.step
-        stretch = self.batches.per_epoch * math.ceil(total / self.batches.per_epoch / _REPORTS)
-        with self._stream(0):
-            batches = min(self.batches.per_epoch, total, _WATCHED // self.batches.size + 1)
-            self.watched = torch.cat([v for v, _ in islice(self._batches_from(0), batches)])
-        self._publish()
-        with progress_bar(
-            total, "Training", "updates", self.options.progress and self.ranks.rank == 0
-        ) as bar:
+        write()
+        with progress_bar(total, trainer.activity, "updates", options.progress and ranks.rank == 0) as bar:
             bar.update(progress.update)
-            while progress.update < total and progress.history.stopped == "budget":
-                with self._stream(progress.update + 1):
-                    for batch in islice(
-                        self._batches_from(progress.update), min(stretch, total - progress.update)
-                    ):
-                        trainer.set_rate(progress.update / total)
-                        trainer.renew(progress.update, self.watched)
-                        step(batch)
+            while progress.update < total and history.stopped == "budget":
+                with seeded(derive(progress.seed, 0, progress.update + 1, ranks.rank), device):
+                    for batch in islice(stream, min(every, total - progress.update)):
+                        trainer.update(batch, progress.update)
                         progress.update += 1
                         bar.update()
-                        if progress.update % _CHECK_EVERY == 0 and not self.keep_if_finite():
-                            raise FloatingPointError
-                    self._report()
-                bar.set_postfix(
-                    {
-                        name: values[-1]
-                        for name, values in progress.history.columns.items()
-                        if name in ("validation", "reconstruction_error")
-                    },
-                    refresh=False,
-                )
-        if progress.best:
-            self.rbm.assign(self.finite.with_tensors(progress.best))
+                        if trainer.finished:
+                            break
+                        if progress.update % _CHECK_EVERY == 0:
+                            write()
+                    report()
+    except BaseException:  # parameters that are not finite can surface as any error of a sampler
+        try:
+            write()
+        except FloatingPointError:
+            remedy = ", or use the default optimiser" if options.optimizer else ""
+            raise FloatingPointError(
+                f"{trainer.activity} diverged by update {progress.update:,}: the parameters became NaN or infinite. "
+                f"The model keeps earlier, finite ones. Lower learning_rate (now {trainer.rate:g}){remedy}."
+            ) from None
+        raise
+    finally:
+        kept = progress.best or finite
+        for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+            if not torch.equal(tensor, kept[name].to(tensor.device)):
+                tensor.copy_(kept[name])
+    return history
 
-    def keep_if_finite(self) -> bool:
-        machine: Machine = self.trainer.parameters.machine()
-        finite = bool(torch.stack([x.sum() for x in machine.tensors().values()]).isfinite().all())
-        if finite:
-            self.finite = machine.map(Tensor.clone)
-        return finite
 
-    def _publish(self) -> None:
-        if not self.keep_if_finite():
-            raise FloatingPointError
-        self.rbm.assign(self.finite)
+def snapshot(model: torch.nn.Module) -> dict[str, Tensor]:
+    """Copies of all a model's tensors."""
+    return {name: x.detach().clone() for name, x in chain(model.named_parameters(), model.named_buffers())}
 
-    def _report(self) -> None:
-        self._publish()
-        progress, options, history = self.progress, self.options, self.progress.history
-        row = self.ranks.broadcast(measure(self.finite, self.watched, self.validation))
-        history.append(epoch=progress.update / self.batches.per_epoch, update=progress.update, **row)
-        if self.validation is not None:
-            if best_report(history) == len(history) - 1:
-                progress.best = self.finite.tensors()
-            if options.patience and overfits(history, options.patience):
-                history.stopped = "early stopping"
-        if self.checkpoint:
-            last = progress.update == options.updates or history.stopped != "budget"
-            self.checkpoint.save(self.rbm, self.origin.tensors(), self.trainer, progress, force=last)
-        with torch.enable_grad():
-            wishes = [callback(self.rbm, history) for callback in options.callbacks]
-        if any(self.ranks.gather(any(wish is True for wish in wishes))):
-            history.stopped = "a callback"
+
+def trainer_for(
+    rbm: RBM, machine: Machine, data: TrainingData, options: FitOptions, ranks: Ranks
+) -> RBMTrainer:
+    """The trainer that completed options ask for, at `machine`."""
+    if FusedTrainer.covers(rbm, machine, data.batches.size, options, ranks):
+        return FusedTrainer(rbm, machine, data, options, ranks)
+    trainer = Trainer(rbm, machine, data, options, ranks)
+    if trainer.capturable:
+        trainer.step = graphed(trainer.step)  # type: ignore[method-assign, assignment]
+    return trainer
+
+
+@ordinary_torch()
+@torch.no_grad()
+def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
+    """What `fit` does with an RBM."""
+    require_no_priors(rbm)
+    ranks, machine = Ranks.current(), rbm.machine()
+    progress, device = Progress(ranks.broadcast(new_seed())), machine.weight.device
+    checkpoint = None if options.checkpoint is None else Checkpoint(options.checkpoint, ranks)
+
+    def require_same(facts: dict[str, Any], what: str) -> None:
+        ranks.agree(facts, what)
+        if checkpoint:
+            checkpoint.require_same(facts)
+
+    model = f"{rbm.extra_repr()} {machine.weight.dtype} {sorted(rbm.frozen())} {rbm.constraints()}"
+    require_same({"model": model}, "their model")
+    tensors, initialized = ranks.broadcast((machine.map(Tensor.cpu).tensors(), rbm.initialized))
+    machine = machine.with_tensors(tensors).map(lambda x: x.to(device, copy=True))
+    if checkpoint:
+        checkpoint.require_same(
+            {"frozen parameters": digest(x for k, x in tensors.items() if k in rbm.frozen())}
+        )
+        machine, initialized = checkpoint.origin(machine, initialized)
+        progress = checkpoint.progress() or progress
+
+    batches = batches_for(rbm, data, options, ranks)
+    moments = batches.moments(machine.visible)
+    options, validation = options.completed(machine, moments.rows, batches.per_epoch), None
+    if options.validation is not None:
+        validation = rbm.rows(options.validation, scorable(machine), "validation")
+        sum(map(len, validation.chunks()))  # a bad row is found now, not at the first report
+    if checkpoint or ranks.size > 1:  # nothing else needs the pass that hashes the data
+        content = {"data": batches.digest(), "validation": validation and digest(validation.chunks())}
+        facts = {**content, "ranks": ranks.size, "batches an epoch": batches.per_epoch, **options.facts()}
+        require_same(facts, "their data or options")
+
+    if not initialized:
+        machine = initial_machine(rbm, machine, moments, options.sparsity)
+    with seeded(derive(progress.seed, 0, 0, ranks.rank), device):
+        count = min(batches.per_epoch, options.updates or 0, _SAMPLE_ROWS // batches.size + 1)
+        sample = torch.cat([v for v, _ in islice(batches.stream(progress.seed), count)])
+        trainer = trainer_for(
+            rbm, machine, TrainingData(batches, moments, sample, validation), options, ranks
+        )
+    if not all(map(torch.equal, machine.tensors().values(), rbm.machine().tensors().values())):
+        rbm.assign(machine)
+    if checkpoint is None:
+        return train(trainer, batches, progress)
+    checkpoint.restore(trainer)
+    return train(trainer, batches, progress, partial(checkpoint.save, trainer))

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from ..core.machine import Machine
@@ -11,28 +10,28 @@ from ..partition.ais import AIS, annealed_log_partition
 from ..partition.estimate import Estimate
 from ..partition.exact import QUICK_TERMS, exact_log_partition, is_gaussian, terms
 from ..partition.likelihood import mean_free_energy
+from ..sampling.completion import filled
 from .history import History
 
-_EFFORT = AIS(chains=64, sweeps=2000)
+_EFFORT = AIS(chains=64, sweeps=2000)  # a wider interval than `log_partition` gives, in less time
+
+
+def quick_log_partition(machine: Machine, rows: Rows) -> Estimate:
+    """log Z at a cost that each report can bear. `rows` are like the model's own."""
+    if terms(machine) <= QUICK_TERMS or is_gaussian(machine):
+        return Estimate.exactly(float(exact_log_partition(machine)))
+    return annealed_log_partition(machine, rows.pick(512), _EFFORT)
 
 
 def measure(machine: Machine, training: Tensor, validation: Rows | None) -> dict[str, float]:
     """`training` holds the same few rows at every report, and may have missing units."""
     batch = training[:100]
-    known = ~batch.isnan()
-    typical = machine.visible.draw(
-        machine.visible_field(machine.hidden.draw(torch.zeros_like(machine.hidden.bias)))
-    )
-    filled = torch.where(known, batch, typical)
-    field = machine.hidden.mean(machine.hidden_field(filled)) @ machine.weight.T
-    error = (machine.visible.mean(field) - machine.visible.statistic(filled)).square()
-    row = {"reconstruction_error": float(error[machine.visible.per_row(known)].mean())}
+    v = filled(machine, batch)
+    field = machine.weights.downward(machine.hidden.mean(machine.hidden_field(v)))
+    error = (machine.visible.mean(field) - machine.visible.statistic(v)).square()
+    row = {"reconstruction_error": float(error[machine.visible.per_row(~batch.isnan())].mean())}
     if validation is not None:
-        complete = training[~training.isnan().any(1)]
-        if terms(machine) <= QUICK_TERMS or is_gaussian(machine):
-            log_partition = Estimate.exactly(float(exact_log_partition(machine)))
-        else:
-            log_partition = annealed_log_partition(machine, validation.pick(512), _EFFORT)
+        complete, log_partition = training[~training.isnan().any(1)], quick_log_partition(machine, validation)
         held_out = -mean_free_energy(machine, validation.chunks()) - log_partition
         row["validation"] = held_out.value
         row["validation_error"] = (held_out.upper - held_out.lower) / 2

@@ -1,5 +1,6 @@
 """Negative phases: where the model's half of the likelihood gradient gets its samples."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from .. import backends
 from .._util.checks import positive_count
-from ..backends import Base
+from .._util.memory import require_memory
+from ..backends import Base, Chains
 from ..core.machine import Machine
 from ..partition.exact import fresh_draws, is_gaussian, terms
 from ..sampling.annealing import base_from
 from ..sampling.regions import resampled_draws
 from ..sampling.tempering import Ladder
+from .positive import Samples
 
 _EXACT_TERMS = 2**30  # the largest enumeration that is repeated during training
 _FEWEST_SWEEPS, _MOST_SWEEPS = 25, 800
@@ -24,8 +27,8 @@ State = dict[str, Tensor]  # all that a method carries between updates, and so a
 
 
 @dataclass(frozen=True)
-class Method:
-    """A negative phase that makes `k` sweeps an update."""
+class NegativePhase(ABC):
+    """A way to sample the model that makes `k` sweeps an update."""
 
     k: int = 1
     capturable: ClassVar[bool] = True  # whether every update does the same work, in place, on the device
@@ -34,37 +37,44 @@ class Method:
         positive_count(self.k, "k")
 
     def begin(self, machine: Machine, chains: int) -> State:
+        """The state before the first update."""
         return {}
 
-    def starts(self, data: Tensor, state: State) -> Tensor:
-        """Where this update's chains begin."""
-        return data
+    @abstractmethod
+    def sample(self, machine: Machine, data: Tensor, state: State) -> Samples:
+        """Samples that stand for the model, given the complete rows of a batch. `state` changes in place."""
 
-    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        """Visible states from the model, and their fields on the hidden layer."""
-        chains = backends.start(machine, self.starts(data, state))
-        chains.run(self.k)
-        v = chains.state()[0]
-        if "v" in state:
-            state["v"].copy_(v)
-        return v, chains.hidden_field()
-
-    def renew(
+    def renew(  # noqa: B027
         self, machine: Callable[[], Machine], data: Callable[[], Tensor], state: State, update: int
     ) -> None:
         """Occasional work between two updates, in place. The arguments give the model and some complete rows."""
 
 
+def require_chains(machine: Machine, count: int) -> None:
+    """Refuse more chains than an update has memory for."""
+    size = 6 * count * sum(machine.weights.shape) * machine.weight.element_size()
+    require_memory(size, machine.weight.device, f"{count:,} chains", "Use fewer, or a smaller batch_size.")
+
+
+def _samples(chains: Chains) -> Samples:
+    return Samples(chains.state()[0], chains.machine.hidden.mean(chains.hidden_field()))
+
+
 @dataclass(frozen=True)
-class CD(Method):
+class CD(NegativePhase):
     """Contrastive divergence (Hinton 2002): `k` sweeps from each row of the batch.
 
     It is quick and biased: it shapes the energy near the data, and leaves the rest alone.
     """
 
+    def sample(self, machine: Machine, data: Tensor, state: State) -> Samples:
+        chains = backends.start(machine, data)
+        chains.run(self.k)
+        return _samples(chains)
+
 
 @dataclass(frozen=True)
-class PCD(Method):
+class PCD(NegativePhase):
     """Persistent contrastive divergence (Tieleman 2008): chains that carry on from one update to the next.
 
     Attributes:
@@ -84,12 +94,20 @@ class PCD(Method):
             raise ValueError(f"restart is a probability, not {self.restart!r}.")
 
     def begin(self, machine: Machine, chains: int) -> State:
-        field = machine.visible_field(
-            machine.hidden.draw(machine.weight.new_zeros(self.chains or chains, machine.hidden.width))
-        )
-        return {"v": machine.visible.draw(field)}
+        count = self.chains or chains
+        require_chains(machine, count)
+        h = machine.hidden.draw(machine.weight.new_zeros(count, machine.hidden.width))
+        return {"v": machine.visible.draw(machine.visible_field(h))}
+
+    def sample(self, machine: Machine, data: Tensor, state: State) -> Samples:
+        chains = backends.start(machine, self.starts(data, state))
+        chains.run(self.k)
+        samples = _samples(chains)
+        state["v"].copy_(samples.v)
+        return samples
 
     def starts(self, data: Tensor, state: State) -> Tensor:
+        """Where this update's chains begin."""
         v = state["v"]
         if not self.restart:
             return v
@@ -169,12 +187,13 @@ class Tempered(PCD):
             )
 
     def begin(self, machine: Machine, chains: int) -> State:
+        require_chains(machine, (self.chains or chains) * self.rungs)
         v = super().begin(machine, chains)["v"]
         ladder = Ladder.new(torch.linspace(0, 1, self.rungs).to(v), len(v))
         base = base_from(machine, v)
         return {"v": v.repeat_interleave(self.rungs, 0), **_tensors(ladder), **_naturals(machine, base)}
 
-    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
+    def sample(self, machine: Machine, data: Tensor, state: State) -> Samples:
         saved: Any = {
             name: x if x.ndim else int(x) for name, x in state.items() if name in Ladder.__annotations__
         }
@@ -190,7 +209,7 @@ class Tempered(PCD):
         if ladder.rounds >= 100 * self.k:
             ladder.tune()
         state.update(v=chains.state()[0], **_tensors(ladder))
-        return state["v"][ladder.coldest], chains.hidden_field()[ladder.coldest]
+        return Samples(state["v"][ladder.coldest], machine.hidden.mean(chains.hidden_field()[ladder.coldest]))
 
 
 def _tensors(ladder: Ladder) -> State:

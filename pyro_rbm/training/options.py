@@ -7,11 +7,13 @@ from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from .._util.checks import positive_count
 from ..core.machine import Machine
-from .negative import Method, Redrawn
+from ..data.arrays import is_frame
+from .negative import NegativePhase, Redrawn
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ class FitOptions:
         centring: Whether to optimise in centred coordinates.
         sparsity: A target for the mean activity of each hidden unit.
         sparsity_cost: The strength of the pull towards it.
-        sample_weight: A weight for each row. Rows are drawn in proportion to it.
-        hidden: Observed hidden values for each row, with NaN where there are none.
+        sample_weight: A weight for each row. Rows are drawn in proportion to it. A Series is matched to a
+            DataFrame's rows by index.
+        hidden: Observed hidden values for each row, with NaN where there are none. They are matched likewise.
         validation: Held-out rows. The model with their best log-likelihood is the one that is kept.
         patience: Stop after this many reports in a row that show overfitting. None never stops early.
         callbacks: Functions `(rbm, history)` called at each report. One that returns True stops the run.
@@ -41,7 +44,7 @@ class FitOptions:
         progress: Whether to show a progress bar.
     """
 
-    method: Method | None = None
+    method: NegativePhase | None = None
     epochs: int | None = None
     updates: int | None = None
     batch_size: int = 100
@@ -82,7 +85,7 @@ class FitOptions:
                 )
         if self.epochs and self.updates:
             raise ValueError("Give the budget as epochs or as updates, not both.")
-        if not isinstance(self.method, Method | None):
+        if not isinstance(self.method, NegativePhase | None):
             raise TypeError(
                 f"method must be CD(k), PCD(k), Tempered(...) or Redrawn(...), not {self.method!r}."
             )
@@ -94,6 +97,32 @@ class FitOptions:
             )
         if self.sparsity is not None and not 0 < self.sparsity < 1:
             raise ValueError(f"sparsity is a mean activity between 0 and 1, not {self.sparsity!r}.")
+
+    def aligned(self, data: Any) -> "FitOptions":
+        """These options with a Series or DataFrame of weights or hidden values put in the order of a frame's rows."""
+        changes = {}
+        for name in ("sample_weight", "hidden"):
+            given = getattr(self, name)
+            if not (is_frame(data) and hasattr(given, "reindex")):
+                continue
+            if not given.index.equals(data.index):
+                if not (given.index.is_unique and data.index.isin(given.index).all()):
+                    raise ValueError(
+                        f"{name} is matched to the data by index, so its index must have each label of the data's "
+                        f"once. To match them by position, pass {name}.to_numpy()."
+                    )
+                given = given.reindex(data.index)
+            changes[name] = given.to_frame() if name == "hidden" and given.ndim == 1 else given
+        return replace(self, **changes)
+
+    def facts(self) -> dict[str, Any]:
+        """What a checkpoint and the ranks compare, to know that they belong to the same run."""
+        names = "method updates learning_rate weight_decay centring sparsity sparsity_cost"
+        return {
+            "optimizer": repr(self.optimizer([torch.zeros(1)])) if self.optimizer else None,
+            "schedule": [float(self.rate_factor(spent)) for spent in (0.0, 0.3, 0.9)],
+            **{name: repr(getattr(self, name)) for name in names.split()},
+        }
 
     def rate_factor(self, spent: float) -> float:
         return self.schedule(spent) if callable(self.schedule) else 1 - spent * (self.schedule == "linear")

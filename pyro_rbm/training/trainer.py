@@ -1,160 +1,141 @@
-"""One update of an RBM. The plain loop, the CUDA graph and the distributed run all call `Trainer.step`."""
+"""Stochastic gradient ascent on the likelihood of an RBM."""
 
-from functools import cached_property
-
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import backends
 from .._util.distributed import Ranks
 from ..core.machine import Machine
-from ..sampling.completion import completed
+from ..models.rbm import RBM
+from .base import RBMTrainer, TrainingData, group, prefixed
 from .batches import Batch
-from .centring import Centred, Moments
-from .compiled import CompiledStep, is_compiled
+from .centring import Centred
+from .gradient import averages, likelihood_gradient
 from .options import FitOptions
+from .positive import PositivePhase, RowsWithGaps, Samples
 
-_PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed
+_PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed; at 1 it has no density
 
 
-class Trainer:
-    """All the state of a run, which `step` changes in place. `options` are completed ones."""
+class Trainer(RBMTrainer):
+    """Follows `likelihood_gradient` with a torch optimiser, in centred coordinates, from `machine`.
+
+    Attributes:
+        chains: The negative phase's state.
+        fantasies: Its visible samples at the last `step`.
+        capturable: Whether `step` can be replayed from a CUDA graph.
+    """
 
     def __init__(
-        self, machine: Machine, moments: Moments, chains: int, options: FitOptions, ranks: Ranks
+        self, rbm: RBM, machine: Machine, data: TrainingData, options: FitOptions, ranks: Ranks
     ) -> None:
+        super().__init__(rbm, data, options, ranks)
         assert options.method is not None
-        self.options, self.method, self.ranks, self.missing = options, options.method, ranks, moments.missing
-        self.gaussian = bool(machine.visible.continuous_rows)
-        self.parameters = Centred(
-            machine, moments, options.centring, options.hidden is not None, options.sparsity
-        )
-        self.floors = machine.visible.matching(moments.mean, moments.variance).floors()
-        self.may_be_improper = machine.gaussian_coupling() is not None
-        self.chains = self.method.begin(self.parameters.machine(), chains)
-        self.backend = backends.choose(machine)
+        self.positive = RowsWithGaps(data.moments.independent) if data.moments.missing else PositivePhase()
+        self.negative, self.chains = options.method, options.method.begin(machine, data.batches.size)
+        self.parameters = Centred(rbm, machine, data.moments, options.centring, options.hidden is not None)
+        self.backend, coupling = backends.choose(machine), machine.gaussian_coupling()
+        self.largest_coupling = None if coupling is None else max(_PROPER, float(coupling))
 
-        on_gpu, tensors = machine.weight.is_cuda, list(self.parameters.tensors.values())
-        self.capturable = (
-            on_gpu
-            and self.backend.name == "triton"
-            and self.method.capturable
-            and options.optimizer is None
-            and ranks.size == 1
-            and not self.may_be_improper
-        )
-        rows = max(chains, len(self.chains.get("v", ())))
-        self.compiled = (
-            self.backend.name == "numba" and ranks.size == 1 and is_compiled(machine, options, rows)
-        )
+        # An optimiser refuses an empty list, which a model that is frozen all over would give it.
+        device, tensors = machine.weight.device, list(self.parameters.tensors.values()) or [torch.zeros(1)]
+        on_gpu = device.type == "cuda"
         if options.optimizer is None:
-            fused = machine.weight.device.type in ("cpu", "cuda")
-            rate = torch.zeros((), dtype=torch.float32, device=machine.weight.device) if on_gpu else 0.0
+            rate = torch.zeros((), dtype=torch.float32, device=device) if on_gpu else 0.0
             self.optimizer: torch.optim.Optimizer = torch.optim.Adam(
-                tensors, rate, fused=fused, capturable=on_gpu
+                tensors, rate, fused=device.type in ("cpu", "cuda"), capturable=on_gpu
             )
         else:
             self.optimizer = options.optimizer(tensors)
         self.rate = self.optimizer.defaults["lr"] if options.learning_rate is None else options.learning_rate
-
-    def step(self, batch: Batch) -> None:
-        """Follow the likelihood's gradient, which is a data average minus a model average:
-
-        d log p / dW = <t(v) t(h)'>_data - <t(v) t(h)'>_model
-        """
-        if self.compiled:
-            self._compiled_step(batch[0], self.chains)
-        else:
-            self._textbook_step(*batch)
-        self._constrain()
-
-    @cached_property
-    def _compiled_step(self) -> CompiledStep:
-        return CompiledStep(self.parameters, self.optimizer, self.options, self.missing)
-
-    def _textbook_step(self, data: Tensor, observed: Tensor | None) -> None:
-        machine = self.parameters.machine()
-        if self.missing:
-            data = self._completed(machine, data, observed)
-        data_field = self.backend.accelerated(machine).hidden_field(data)
-        fantasy, fantasy_field = self.method.sample(machine, data, self.chains)
-
-        v, field = torch.cat([data, fantasy]), torch.cat([data_field, fantasy_field])
-        h = machine.hidden.mean(field)
-        if observed is not None:
-            known = machine.hidden.per_row(~observed.isnan())
-            h[: len(data)] = torch.where(known, machine.hidden.statistic(observed), h[: len(data)])
-        activity = h[: len(data)].mean(0)
-        if self.options.sparsity is not None:
-            h[: len(data)] += self.options.sparsity_cost * (self.options.sparsity - activity)
-        signs = v.new_full((len(v),), -1 / len(fantasy))
-        signs[: len(data)] = 1 / len(data)
-
-        gradients = self._gradients(machine, v, h, signs)
-        gradients |= self._layer_gradients(machine, v, h, field, observed, signs)
-        self.ranks.average([*gradients.values(), activity])
-        for name, gradient in gradients.items():
-            self.parameters.tensors[name].grad = gradient
-        self.optimizer.step()
-        self.parameters.follow(activity)
-
-    def _gradients(self, machine: Machine, v: Tensor, h: Tensor, signs: Tensor) -> dict[str, Tensor]:
-        """Of the loss, which is minus the log-likelihood plus the weight decay."""
-        statistic = machine.visible.statistic(v)
-        offset = self.parameters.visible_offset(self.parameters.tensors)
-        signed = (self.parameters.hidden_offset - h).mul_(signs[:, None])
-        hidden = signed.sum(0)
-        if self.gaussian:  # a large offset would cost the product its precision
-            statistic = statistic - offset
-        weight = self.backend.accelerated(machine).weights.gradient(statistic, signed)
-        if self.options.centring and not self.gaussian:  # subtracting it first would make sparse rows dense
-            weight.addcmul_(offset[:, None], hidden, value=-1)
-        if self.options.weight_decay:
-            weight.add_(machine.weight, alpha=self.options.weight_decay)
-        return {"weight": weight, "visible": (signs @ statistic).neg_(), "hidden": hidden}
-
-    def _layer_gradients(
-        self, machine: Machine, v: Tensor, h: Tensor, field: Tensor, observed: Tensor | None, signs: Tensor
-    ) -> dict[str, Tensor]:
-        """For scales and the like."""
-        parameters = self.parameters
-        gradients: dict[str, Tensor] = {}
-        if parameters.learned["visible"]:
-            downward = torch.addmm(
-                parameters.tensors["visible"], h - parameters.hidden_offset, machine.weight.T
-            )
-            gradients |= parameters.layer_gradients("visible", v, downward, signs)
-        if parameters.learned["hidden"]:
-            values = machine.hidden.draw(field)
-            if observed is not None:
-                values[: len(observed)] = torch.where(observed.isnan(), values[: len(observed)], observed)
-            gradients |= parameters.layer_gradients("hidden", values, field + machine.hidden.natural, signs)
-        return gradients
-
-    def _completed(self, machine: Machine, data: Tensor, observed: Tensor | None) -> Tensor:
-        return completed(machine, data, observed, self.parameters.anchor("visible", self.parameters.tensors))
-
-    def _constrain(self) -> None:
-        tensors = self.parameters.tensors
-        for name in self.floors.keys() & set(self.parameters.learned["visible"]):
-            tensors[f"visible_{name}"].clamp_(min=self.floors[name])
-        if self.may_be_improper and tensors["weight"].isfinite().all():
-            tensors["weight"] *= (_PROPER / self.parameters.machine().gaussian_coupling()).clamp(max=1)  # type: ignore[operator, union-attr]
-
-    def renew(self, update: int, rows: Tensor) -> None:
-        """The negative phase's work between updates, which stays outside a captured graph."""
-        machine = self.parameters.machine
-        self.method.renew(
-            machine,
-            lambda: self._completed(machine(), rows, None) if self.missing else rows,
-            self.chains,
-            update,
+        self.capturable = (
+            on_gpu
+            and self.backend.name == "triton"
+            and self.negative.capturable
+            and options.optimizer is None
+            and ranks.size == 1
+            and coupling is None
+            and not self.parameters.restricted
         )
 
-    def set_rate(self, spent: float) -> None:
-        rate = self.rate * self.options.rate_factor(spent)
-        for group in self.optimizer.param_groups:
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(rate)  # a captured graph reads it from there
+    def machine(self) -> Machine:
+        return self.parameters.machine()
+
+    def update(self, batch: Batch, done: int) -> None:
+        self.prepare(done, self.data.sample)
+        self.step(batch)
+
+    def prepare(self, done: int, rows: Tensor) -> None:
+        """The part of an update that a CUDA graph cannot hold: the schedule, and any renewal of the chains."""
+        rate = self.rate * self.options.rate_factor(done / self.updates)
+        for settings in self.optimizer.param_groups:
+            if isinstance(settings["lr"], Tensor):
+                settings["lr"].fill_(rate)  # a captured graph reads it from there
             else:
-                group["lr"] = rate
+                settings["lr"] = rate
+        self.negative.renew(
+            self.machine, lambda: self.positive.complete(self.machine(), rows), self.chains, done
+        )
+
+    def step(self, batch: Batch) -> None:
+        """One step along the gradient."""
+        parameters, options = self.parameters, self.options
+        coordinates = parameters.coordinates()
+        machine, offsets = (
+            self.backend.accelerated(parameters.machine(coordinates)),
+            parameters.offsets(coordinates),
+        )
+        ascent, data, model = likelihood_gradient(
+            machine, batch, self.positive, self.negative, self.chains, offsets
+        )
+
+        activity = data.h.mean(0)
+        if options.sparsity is not None:  # the data's hidden means are shifted towards the target
+            pull = options.sparsity_cost * (options.sparsity - activity)
+            extra = averages(machine, Samples(data.v, pull.expand_as(data.h)), (offsets[0], 0.0))
+            ascent["weight"] += extra["weight"]
+            ascent["hidden"] += pull
+            data = Samples(data.v, data.h + pull)
+
+        gradients = parameters.loss_gradients(ascent, coordinates, options.weight_decay or 0)
+        gradients |= parameters.layer_gradients(machine, coordinates, data, model, batch[1])
+        self.ranks.average([*gradients.values(), activity])
+        if parameters.tensors:
+            parameters.set_gradients(gradients)
+            self._descend()
+        parameters.follow(activity)
+        self.fantasies = model.v
+
+    def _descend(self) -> None:
+        """The optimiser's step, kept among the models that have a density."""
+        weight = self.parameters.tensors.get("weight")
+        before = weight.clone() if weight is not None and "weight" in self.parameters.restricted else None
+        self.optimizer.step()
+        self.parameters.apply_floors()
+        if self.largest_coupling is not None and weight is not None and weight.isfinite().all():
+            excess = float(self.machine().gaussian_coupling() or 0) / self.largest_coupling
+            if excess > 1:  # scaling could break a constraint, so a constrained weight takes its step back
+                weight.copy_(weight / excess if before is None else before)
+
+    def state(self) -> dict[str, Tensor]:
+        state = prefixed("parameters", self._in_place()) | prefixed("chains", self.chains)
+        for number, entries in self.optimizer.state_dict()["state"].items():
+            for name, value in entries.items():
+                if isinstance(value, Tensor):
+                    state[f"optimizer/{number}/{name}"] = value
+                elif value is not None:
+                    state[f"numbers/{number}/{name}"] = torch.as_tensor(np.asarray(value))
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, value in group("parameters", state).items():
+            self._in_place()[name].copy_(value)
+        for name, value in group("chains", state).items():
+            self.chains[name] = value.to(self.chains[name].device)
+        flat = group("optimizer", state) | {name: x.tolist() for name, x in group("numbers", state).items()}
+        entries = {number: group(str(number), flat) for number in range(len(self.parameters.tensors))}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": entries})
+
+    def _in_place(self) -> dict[str, Tensor]:
+        return {**self.parameters.tensors, "hidden_offset": self.parameters.hidden_offset}

@@ -1,77 +1,132 @@
 """Chains on the CPU that also train their machine."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._util.randomness import new_seed
 from ...core.machine import Machine
 from ...core.weights import Dense
+from ...layers import Layer, as_layer
 from .chains import NumbaChains
 from .launch import launch, workers_for
 from .packing import new_tiles
 from .products import BLOCK, TILE, Plan, new_plan, padded, zeros
-from .sweep import NATURAL
-from .update import DATA_FIELDS, DONE, WEIGHT, Coordinates, Rule, Work, update, update_together
+from .update import DATA_FIELDS, DONE, WEIGHT, Coordinates, Rule, Work, descend, update, update_together
 
 _SHAPES_KEPT = 4  # an epoch's batches come in two sizes
+_MOST_ROWS = 4096  # the kernel adds rows one by one, and a longer sum would lose precision
+
+
+class _Standardized:
+    """A visible layer with each Gaussian unit measured from its bias, in its current scale.
+
+    Attributes:
+        layer: The layer in those units.
+        gaussian: For each Gaussian part, its log scale, its units and its weight rows.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self._origin, self._scale = layer.bias.new_zeros(layer.size), layer.bias.new_ones(layer.size)
+        self.gaussian: list[tuple[Tensor, slice, slice]] = []
+        parts, unit, row = [], 0, 0
+        for part in layer.parts:
+            units, rows = slice(unit, unit + part.size), slice(row, row + part.width)
+            if part.quadratic:
+                self._origin[units] = part.bias
+                self.gaussian.append((part.parameters["log_scale"], units, rows))
+            parts.append(part.map(torch.zeros_like) if part.quadratic else part)
+            unit, row = units.stop, rows.stop
+        self.layer = as_layer(parts)
+
+    def follow_scales(self) -> None:
+        for log_scale, units, _ in self.gaussian:
+            np.exp(log_scale.numpy(), self._scale.numpy()[units])
+
+    def statistic(self, v: Tensor) -> np.ndarray:
+        return self.layer.statistic((v - self._origin).div_(self._scale) if self.gaussian else v).numpy()
+
+    def restored(self, v: Tensor) -> Tensor:
+        return torch.addcmul(self._origin, v, self._scale) if self.gaussian else v
 
 
 class Learner(NumbaChains):
-    """Updates `model` in place, which nothing else may change meanwhile.
+    """Updates the centred parameters of `training.centring` in place. Nothing else may change them meanwhile.
 
     Args:
-        machine: Gives the families: Bernoulli hidden units, and visible ones that are discrete or Gaussian with
-            scale one.
-        model: Its coordinates.
+        anchors: The weights, and the layers as they are when the fields are zero.
+        parameters: `"weight"`, the fields `"visible"` and `"hidden"`, and any log scales that are learned. Each
+            comes with Adam's running first and second moments.
+        offsets: mu and lambda. The second is updated too.
         most: The rows of the largest batch, or its chains if they are more.
-
-    Attributes:
-        scale_gradients: For each Gaussian weight row, the last update's gradient in its log scale.
     """
 
     _FEWEST_IN_LANES = 32  # the lanes' tables are made again at each update
 
-    def __init__(self, machine: Machine, model: Coordinates, most: int) -> None:
+    @staticmethod
+    def covers(machine: Machine, rows: int) -> bool:
+        """Whether the kernel can train a machine that this back end can sample."""
+        known = all(part.levels or part.quadratic for part in machine.visible.parts)
+        dense = isinstance(machine.weights, Dense)
+        return known and dense and machine.hidden.kernel == "bernoulli" and rows <= _MOST_ROWS
+
+    def __init__(
+        self,
+        anchors: Machine,
+        parameters: dict[str, tuple[Tensor, ...]],
+        offsets: tuple[Tensor, Tensor],
+        most: int,
+    ) -> None:
+        self._units = _Standardized(anchors.visible)
+        machine = Machine(self._units.layer, anchors.hidden, anchors.weights)
         # A resumed run makes its learner at another point of the random stream, so this takes nothing from it.
         with torch.random.fork_rng(devices=[]):
             super().__init__(machine, machine.weight.new_zeros(most, machine.visible.size))
-        self.most, self._model, self._visible_field = most, model, self._visible.side.field
+        arrays = {name: [x.view(-1).numpy() for x in triple] for name, triple in parameters.items()}
+        visible_offset = offsets[0].clone()
+        visible_offset[machine.visible.continuous_rows] = 0
+        vectors = (x.numpy() for x in (visible_offset, offsets[1], machine.visible.natural))
+        self._model = Coordinates(*arrays["weight"], *arrays["visible"], *arrays["hidden"], *vectors)
+        self._scales = [
+            (arrays[name], rows)
+            for log_scale, _, rows in self._units.gaussian
+            for name, triple in parameters.items()
+            if triple[0] is log_scale
+        ]
+        self.most, self._visible_field = most, self._visible.side.field
         shape, dtype = machine.weight.shape, machine.weight.dtype
         for layer, own in ((self._visible, shape), (self._hidden, shape[::-1])):
             layer.side = layer.side._replace(weight=new_tiles(dtype, *own))
         self._statistic = zeros(dtype, 2 * most, self._visible.side.state.shape[1])
         self._h, self._field = zeros(dtype, 2, 2 * most, self._hidden.side.state.shape[1])
-        self.scale_gradients = zeros(dtype, shape[0] if machine.visible.continuous_rows else 0)
+        self._scale_gradients = zeros(dtype, shape[0] if self._scales else 0)
         self._shapes: dict[tuple[int, int], tuple[Work, Plan]] = {}
         self._work, self._plan = self._allocate(0, 0)
         self._launch(WEIGHT, Rule(0.0))
 
-    def update(self, data: Tensor, starts: Tensor | None, sweeps: int, rule: Rule) -> None:
-        """Run chains from `starts`, or on from where they are, and follow the data's mean gradient minus theirs."""
+    def update(self, data: Tensor, starts: Tensor | None, sweeps: int, **settings: float) -> None:
+        """Run chains from `starts`, or on from where they are, and follow the data's mean gradient minus theirs.
+
+        `settings` are the fields of `Rule`.
+        """
         count = self.count if starts is None else starts.shape[0]
-        rows, layer = data.shape[0], self.machine.visible
+        rows, width = data.shape[0], self.machine.visible.width
         if (count, count + rows) != (self._work.chains, len(self._work.field)):
             self._resize(count, rows)
+        self._units.follow_scales()
         if starts is not None:
-            self._statistic[:count, : layer.width] = layer.statistic(starts).numpy()
-        self._statistic[count : count + rows, : layer.width] = layer.statistic(data).numpy()
+            self._statistic[:count, :width] = self._units.statistic(starts)
+        self._statistic[count : count + rows, :width] = self._units.statistic(data)
         self._seed, self._step = new_seed(), 0
         self.run(sweeps)
+        rule = Rule(**settings)
         self._launch(DATA_FIELDS, rule)
+        for arrays, own in self._scales:
+            descend(*arrays, self._scale_gradients[own], rule)
 
     def visible(self) -> Tensor:
         """Where the last update's chains ended."""
-        return self._visible.current()
-
-    def current(self) -> Machine:
-        """The machine after the last update."""
-        visible, hidden = (
-            own.layer.replace(bias=torch.from_numpy(own.side.setting[0, NATURAL, : own.layer.width]))
-            for own in (self._visible, self._hidden)
-        )
-        return Machine(
-            visible, hidden, Dense(torch.from_numpy(self._model.weight).view_as(self.machine.weight))
-        )
+        return self._units.restored(self._visible.current())
 
     def _launch(self, phase: int, rule: Rule) -> None:
         v, h, work = self._visible.side, self._hidden.side, self._work
@@ -107,12 +162,6 @@ class Learner(NumbaChains):
             zeros(dtype, workers * BLOCK, length),
             zeros(dtype, workers * BLOCK, width),
             zeros(dtype, workers, BLOCK * width + 2 * TILE),
-            self.scale_gradients,
+            self._scale_gradients,
         )
         return work, new_plan(workers, max(length, self._statistic.shape[1]), signs.dtype)
-
-
-def coordinates(parameters: list[tuple[Tensor, ...]], *vectors: Tensor) -> Coordinates:
-    """From (value, first moment, second moment) of the weight and the two fields, and the remaining vectors."""
-    tensors = [*(tensor for triple in parameters for tensor in triple), *vectors]
-    return Coordinates(*(tensor.view(-1).numpy() for tensor in tensors))

@@ -1,10 +1,7 @@
 """Supervised fine-tuning of a network, with validation and early stopping."""
 
 import math
-from collections.abc import Iterator
-from copy import deepcopy
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,13 +10,18 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ..._util.checks import positive_count
-from ..._util.progress import progress_bar
+from ..._util.distributed import Ranks
+from ..._util.modes import ordinary_torch
+from ..._util.randomness import new_seed
 from ...data.rows import Rows
 from ...layers import GaussianLayer
+from ..base import BaseTrainer, require_finite
+from ..batches import Batch, Shuffled
 from ..history import History
+from ..loop import train
+from ..options import FitOptions
 
 UNLABELLED = -1
-_REPORTS = 50  # at most, so that tiny epochs do not each pay for one
 _SCORED_AT_ONCE = 1000
 
 
@@ -63,54 +65,109 @@ class ClassifierOptions:
             raise ValueError("validation must be a pair (rows, labels), or a share between 0 and 1.")
 
 
-@dataclass(frozen=True)
-class _Examples:
-    """The rows at `index`, and the labels of all rows."""
+class _Backpropagation(BaseTrainer):
+    """AdamW on the cross-entropy. It changes the network in place."""
 
-    rows: Rows
-    labels: Tensor
-    index: Tensor
+    activity = "Fine-tuning"
 
-    @staticmethod
-    def of(net: nn.Module, data: Any, labels: Any, name: str) -> "_Examples":
-        like = next(net.parameters())
-        width = next(module.in_features for module in net.modules() if hasattr(module, "in_features"))
-        rows = Rows(data, GaussianLayer(width).map(lambda x: x.to(like)), name=name)  # type: ignore[arg-type]
-        count, classes = sum(map(len, rows.chunks())), net(rows.chunk(0, 1)).shape[-1]
-        given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-        if given.shape != (count,):
-            raise ValueError(
-                f"{name} has {count} rows, but its labels have shape {given.shape}. Give one each."
-            )
-        if given.dtype.kind not in "biuf" or not np.isin(given, range(UNLABELLED, classes)).all():
-            raise ValueError(
-                f"The labels of {name} must be class numbers from 0 to {classes - 1}, or -1 for none. "
-                "estimators.DBNClassifier takes labels of any kind."
-            )
-        numbers = torch.tensor(given.astype(np.int64))
-        if not (numbers != UNLABELLED).any():
-            raise ValueError(f"Every row of {name} is unlabelled. Label at least one.")
-        return _Examples(rows, numbers, (numbers != UNLABELLED).nonzero()[:, 0])
+    def __init__(
+        self, net: nn.Module, per_epoch: int, held_out: Shuffled | None, settings: ClassifierOptions
+    ) -> None:
+        epochs = settings.epochs or max(30, math.ceil(2000 / per_epoch))
+        shared = {name: getattr(settings, name) for name in ("learning_rate", "patience", "progress")}
+        super().__init__(net, FitOptions(updates=epochs * per_epoch, **shared), Ranks())
+        self.held_out, self.settings = held_out, settings
+        self._losses: list[Tensor] = []  # since the last report
+        parameters = [x for x in net.parameters() if x.requires_grad]
+        if not parameters:
+            raise ValueError("Every parameter of this network is frozen. Call requires_grad_() on some.")
+        groups = [{"params": [x], "weight_decay": settings.weight_decay * (x.ndim > 1)} for x in parameters]
+        self.optimizer = torch.optim.AdamW(groups, fused=parameters[0].device.type in ("cpu", "cuda"))
 
-    def split(self, share: float) -> tuple["_Examples", "_Examples"]:
-        """The rest and a share of each class. Every class keeps a row."""
-        index = self.index[torch.randperm(len(self.index))]
-        classes = [index[self.labels[index] == label] for label in self.labels[index].unique()]
-        held = torch.cat([rows[: min(round(share * len(rows)), len(rows) - 1)] for rows in classes])
-        if not len(held):
-            raise ValueError(
-                f"A share of {share} of each class is no row at all. Raise validation, or omit it."
-            )
-        kept = index[~torch.isin(index, held)]
-        return _Examples(self.rows, self.labels, kept), _Examples(self.rows, self.labels, held)
+    def update(self, batch: Batch, done: int) -> None:
+        x, y = batch
+        assert y is not None
+        if not self.model.training:
+            self.model.train()
+        with torch.enable_grad(), torch.autocast(x.device.type, torch.bfloat16, self.settings.bfloat16):
+            loss = cross_entropy(self.model(x), y, label_smoothing=self.settings.label_smoothing)
+        self.optimizer.zero_grad()
+        loss.backward()
+        # Adam's first steps have full length whatever the gradient, and would undo some of the pre-training.
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate * min(50 * (done + 1) / self.updates, 1 - done / self.updates)
+        self.optimizer.step()
+        self._losses.append(loss.detach())
 
-    def batches(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """One shuffled pass, in `count` batches."""
-        for index in self.index[torch.randperm(len(self.index))].tensor_split(count):
-            x = self.rows.take(index)
-            yield x, self.labels[index].to(x.device)
+    def write(self) -> None:
+        require_finite(self.model.parameters())
+
+    def report(self) -> dict[str, float]:
+        row, self._losses = {"loss": float(torch.stack(self._losses).mean())}, []
+        self.model.eval()
+        if self.held_out is not None:
+            logits, labels = map(torch.cat, zip(*((self.model(x), y) for x, y in self.held_out.epoch(0))))
+            row["validation_loss"] = float(cross_entropy(logits, labels))
+            row["validation_error_rate"] = int((logits.argmax(1) != labels).sum()) / len(labels)
+        return row
+
+    def is_best(self, history: History) -> bool:
+        return self.held_out is not None and _best(history) == len(history) - 1
+
+    def overfits(self, history: History, patience: int) -> bool:
+        if self.held_out is None:
+            return False
+        return len(history) - max(_best(history), int(np.argmin(history["validation_loss"]))) > patience
 
 
+def _best(history: History) -> int:
+    """The report with the lowest validation error, and among those the lowest loss."""
+    scores = list(zip(history["validation_error_rate"], history["validation_loss"]))
+    return scores.index(min(scores))
+
+
+def _labelled(net: nn.Module, data: Any, labels: Any, name: str, batch_size: int) -> Shuffled:
+    """Batches of the rows that have a label."""
+    like = next(net.parameters())
+    width = next(module.in_features for module in net.modules() if hasattr(module, "in_features"))
+    rows = Rows(data, GaussianLayer(width).map(lambda x: x.to(like)), name=name)  # type: ignore[arg-type]
+    count, classes = sum(map(len, rows.chunks())), net(rows.chunk(0, 1)).shape[-1]
+    given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if given.shape != (count,):
+        raise ValueError(f"{name} has {count} rows, but its labels have shape {given.shape}. Give one each.")
+    if given.dtype.kind not in "biuf" or not np.isin(given, range(UNLABELLED, classes)).all():
+        raise ValueError(
+            f"The labels of {name} must be class numbers from 0 to {classes - 1}, or -1 for none. "
+            "estimators.DBNClassifier takes labels of any kind."
+        )
+    numbers = torch.tensor(given.astype(np.int64))
+    subset = (numbers != UNLABELLED).nonzero()[:, 0]
+    if not len(subset):
+        raise ValueError(f"Every row of {name} is unlabelled. Label at least one.")
+    return Shuffled(rows, batch_size, paired=lambda index: numbers[index].to(like.device), subset=subset)
+
+
+def _split(examples: Shuffled, share: float) -> tuple[Shuffled, Shuffled]:
+    """The rest, and a share of each class. Every class keeps a row."""
+    from sklearn.model_selection import train_test_split
+
+    assert examples.subset is not None
+    assert examples.paired is not None
+    index, labels = examples.subset.numpy(), examples.paired(examples.subset).cpu().numpy()
+    held = []
+    for rows in (index[labels == label] for label in np.unique(labels)):  # `stratify` refuses rare classes
+        if size := min(round(share * len(rows)), len(rows) - 1):
+            held.extend(train_test_split(rows, test_size=size, random_state=new_seed() % 2**32)[1])
+    if not held:
+        raise ValueError(f"A share of {share} of each class is no row at all. Raise validation, or omit it.")
+    return (
+        replace(examples, subset=torch.tensor(np.setdiff1d(index, held))),
+        replace(examples, subset=torch.tensor(held), batch_size=_SCORED_AT_ONCE),
+    )
+
+
+@ordinary_torch()
+@torch.no_grad()
 def fit_classifier(net: nn.Module, data: Any, labels: Any, **options: Any) -> History:
     r"""Minimise the cross-entropy $-\log \operatorname{softmax}(\mathrm{net}(x))_y$, and end in `eval` mode.
 
@@ -133,77 +190,14 @@ def fit_classifier(net: nn.Module, data: Any, labels: Any, **options: Any) -> Hi
     settings = ClassifierOptions(**options)
     if not any(hasattr(module, "in_features") for module in getattr(net, "modules", tuple)()):
         raise TypeError(f"fit_classifier takes a network from dbn.to_classifier, not {type(net).__name__}.")
-    with torch.no_grad():
-        training, held_out = _Examples.of(net.eval(), data, labels, "data"), None
-        if isinstance(settings.validation, float):
-            training, held_out = training.split(settings.validation)
-        elif settings.validation is not None:
-            held_out = _Examples.of(net, settings.validation[0], settings.validation[1], "validation")
-    history, kept = History(), deepcopy(net.state_dict())
-    try:
-        for row in _stretches(net, training, settings):
-            history.append(**row, **({} if held_out is None else _scores(net, held_out)))
-            if held_out is None:
-                kept = deepcopy(net.state_dict())
-                continue
-            errors, losses = history["validation_error_rate"], history["validation_loss"]
-            best = min(range(len(history)), key=lambda report: (errors[report], losses[report]))
-            if best == len(history) - 1:
-                kept = deepcopy(net.state_dict())
-            if settings.patience and len(history) - max(best, int(np.argmin(losses))) > settings.patience:
-                history.stopped = "early stopping"
-                break
-    finally:  # Ctrl-C included
-        net.eval().load_state_dict(kept)
-        net.zero_grad()
-    return history
-
-
-def _stretches(net: nn.Module, examples: _Examples, options: ClassifierOptions) -> Iterator[dict[str, float]]:
-    """Train, with a pause for each report."""
-    per_epoch = math.ceil(len(examples.index) / options.batch_size)
-    epochs = options.epochs or max(30, math.ceil(2000 / per_epoch))
-    total, stretch = epochs * per_epoch, math.ceil(epochs / _REPORTS) * per_epoch
-    parameters = [x for x in net.parameters() if x.requires_grad]
-    device = parameters[0].device
-    groups = [{"params": [x], "weight_decay": options.weight_decay * (x.ndim > 1)} for x in parameters]
-    optimizer = torch.optim.AdamW(groups, options.learning_rate, fused=device.type in ("cpu", "cuda"))
-    # Adam's first steps have full length whatever the gradient, and would undo some of the pre-training.
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda n: min(50 * (n + 1) / total, 1 - n / total)
-    )
-    batches = (batch for _ in range(epochs) for batch in examples.batches(per_epoch))
-    with progress_bar(total, "Fine-tuning", "updates", options.progress) as bar:
-        for done in range(0, total, stretch):
-            net.train()
-            losses = []
-            for x, y in islice(batches, stretch):
-                with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, options.bfloat16):
-                    loss = cross_entropy(net(x), y, label_smoothing=options.label_smoothing)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                schedule.step()
-                losses.append(loss.detach())
-                bar.update()
-            mean, update = float(torch.stack(losses).mean()), done + len(losses)
-            if not math.isfinite(mean):
-                raise FloatingPointError(
-                    f"Fine-tuning diverged by update {update:,}. The network keeps its last good weights. "
-                    f"Lower learning_rate (now {options.learning_rate:g})."
-                )
-            bar.set_postfix(loss=mean, refresh=False)
-            yield {"epoch": update / per_epoch, "update": update, "loss": mean}
-
-
-@torch.no_grad()
-def _scores(net: nn.Module, examples: _Examples) -> dict[str, float]:
-    net.eval()
-    loss, wrong, count = 0.0, 0, len(examples.index)
-    for x, y in examples.batches(math.ceil(count / _SCORED_AT_ONCE)):
-        logits = net(x)
-        loss, wrong = (
-            loss + float(cross_entropy(logits, y, reduction="sum")),
-            wrong + int((logits.argmax(1) != y).sum()),
+    training, held_out = _labelled(net.eval(), data, labels, "data", settings.batch_size), None
+    if isinstance(settings.validation, float):
+        training, held_out = _split(training, settings.validation)
+    elif settings.validation is not None:
+        held_out = _labelled(
+            net, settings.validation[0], settings.validation[1], "validation", _SCORED_AT_ONCE
         )
-    return {"validation_loss": loss / count, "validation_error_rate": wrong / count}
+    try:
+        return train(_Backpropagation(net, training.per_epoch, held_out, settings), training)
+    finally:
+        net.eval().zero_grad()

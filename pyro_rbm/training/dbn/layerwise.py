@@ -1,22 +1,25 @@
 """Greedy training of a deep belief net, one RBM at a time."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
+from ..._util.modes import ordinary_torch
 from ...core.machine import Machine
 from ...core.weights import Dense
 from ...data.arrays import ANYTHING, Allow
-from ...layers import BernoulliLayer
 from ...models.dbn import DBN
 from ...models.rbm import RBM
 from ...models.stack import Upward, lift
+from ..batches import Loader
+from ..centring import restricted
 from ..history import History
 from ..loop import fit_rbm
 from ..options import FitOptions
@@ -24,12 +27,12 @@ from ..options import FitOptions
 _SPARE_WEIGHT = 1e-3  # enough to tell spare hidden units apart, and too little to move the bound
 _TRANSPOSE_RULE = (
     "An RBM can start as the transpose of the one below if that has Bernoulli visible units, and no more of "
-    "them than this one has hidden units"
+    "them than this one has hidden units, and if this one has no frozen or constrained parameter"
 )
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _LayerOptions:
     """How one RBM is trained."""
 
     options: FitOptions
@@ -37,6 +40,7 @@ class _Plan:
     transpose: bool
 
 
+@ordinary_torch()
 @torch.no_grad()
 def fit_dbn(
     dbn: DBN, data: Any, layers: Sequence[Mapping[str, Any] | None] | None = None, **options: Any
@@ -54,7 +58,8 @@ def fit_dbn(
     [20, 10]
 
     Args:
-        dbn: The model. Training any RBM below the top ties the recognition weights again.
+        dbn: The model. Training any RBM below the top ties the recognition weights again, unless
+            they are frozen or constrained.
         data: As for an RBM.
         layers: For each RBM from the bottom up, options that override the shared ones, or None to leave
             that RBM as it is.
@@ -66,19 +71,20 @@ def fit_dbn(
     Returns:
         The history of each RBM, empty for one that was left alone.
     """
-    plans = _plans(dbn, [{}] * len(dbn.rbms) if layers is None else layers, options)
+    plans = _layer_options(dbn, data, [{}] * len(dbn.rbms) if layers is None else layers, options)
     rows = data if isinstance(data, DataLoader) else dbn.rows(data, ANYTHING)
     histories = []
     for depth, (rbm, plan) in enumerate(zip(dbn.rbms, plans)):
         if plan is None:
             histories.append(History(stopped="request"))
             continue
-        if depth < len(plans) - 1:
+        if depth < len(plans) - 1 and not dbn.frozen() and not dbn.constraints():
             dbn.tie()
-        stack, fed, settings = dbn.stack(), rows, plan.options
+        fed: Any = rows
+        stack, settings = dbn.stack(), plan.options
         if below := stack.recognition[:depth]:
             if isinstance(rows, DataLoader):
-                fed = DataLoader(_Lifted(rows, dbn.rbms[0], below, plan.draw), batch_size=None)
+                fed = Loader(rows, partial(_lifted, dbn.rbms[0], below, plan.draw))
             else:
                 fed = Upward(rows, below, plan.draw)
             if settings.validation is not None:  # drawn whatever the feed, since means have no likelihood
@@ -90,9 +96,9 @@ def fit_dbn(
     return histories
 
 
-def _plans(
-    dbn: DBN, layers: Sequence[Mapping[str, Any] | None], shared: dict[str, Any]
-) -> list[_Plan | None]:
+def _layer_options(
+    dbn: DBN, data: Any, layers: Sequence[Mapping[str, Any] | None], shared: dict[str, Any]
+) -> list[_LayerOptions | None]:
     """Every layer's options are checked before the first one is trained."""
     count = len(dbn.rbms)
     if not isinstance(layers, Sequence) or [isinstance(x, Mapping | None) for x in layers] != [True] * count:
@@ -104,7 +110,7 @@ def _plans(
         raise ValueError(
             f"{_TRANSPOSE_RULE}. None in {dbn.layers} can: widen a layer, or leave transpose out."
         )
-    plans: list[_Plan | None] = []
+    plans: list[_LayerOptions | None] = []
     for depth, own in enumerate(layers):
         if own is None:
             plans.append(None)
@@ -118,7 +124,9 @@ def _plans(
         feed, transpose = given.pop("feed", "samples"), given.pop("transpose", False)
         if feed not in ("samples", "means"):
             raise ValueError(f"feed must be 'samples' or 'means', not {feed!r}.")
-        plans.append(_Plan(FitOptions.of(given), feed == "samples", transpose and fits[depth]))
+        plans.append(
+            _LayerOptions(FitOptions.of(given).aligned(data), feed == "samples", transpose and fits[depth])
+        )
     return plans
 
 
@@ -127,7 +135,11 @@ def _numbered(path: str | os.PathLike[str] | None, number: int) -> Path | None:
 
 
 def _can_transpose(below: RBM, above: RBM) -> bool:
-    return type(below.visible) is BernoulliLayer and above.hidden.size >= below.visible.size
+    return (
+        below.visible.kernel == "bernoulli"
+        and above.hidden.size >= below.visible.size
+        and not restricted(above)
+    )
 
 
 def _transposed(below: Machine, above: Machine) -> Machine:
@@ -136,16 +148,10 @@ def _transposed(below: Machine, above: Machine) -> Machine:
     spare.normal_(0, _SPARE_WEIGHT)
     bias = torch.nn.functional.pad(below.visible.bias, (0, spare.shape[1]))
     visible = below.hidden.tilted(-spare.sum(1) / 2)  # the spare units are on half of the time
-    return Machine(visible, above.hidden.replace(bias=bias), Dense(torch.cat([below.weight.T, spare], 1)))
+    return Machine(
+        visible, above.hidden.replace(bias=bias), Dense(torch.cat([below.weights.matrix().T, spare], 1))
+    )
 
 
-class _Lifted(IterableDataset[Tensor]):
-    """A loader's batches, passed upward."""
-
-    def __init__(self, loader: DataLoader[Any], bottom: RBM, machines: Sequence[Machine], draw: bool) -> None:
-        self.loader, self.bottom, self.machines, self.draw = loader, bottom, machines, draw
-
-    def __iter__(self) -> Iterator[Tensor]:
-        for item in self.loader:
-            rows = item[0] if isinstance(item, list | tuple) else item
-            yield lift(self.machines, self.bottom.encode(rows.reshape(len(rows), -1), ANYTHING), self.draw)
+def _lifted(bottom: RBM, machines: Sequence[Machine], draw: bool, rows: Tensor) -> Tensor:
+    return lift(machines, bottom.encode(rows, ANYTHING), draw)

@@ -1,32 +1,30 @@
 """Generative fine-tuning of a deep belief net by the up-down algorithm."""
 
 import math
-from collections.abc import Iterator
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from itertools import chain, count, islice
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._util.distributed import Ranks
-from ..._util.progress import progress_bar
-from ..._util.randomness import derive, new_seed
+from ..._util.modes import ordinary_torch
+from ..._util.randomness import new_seed
 from ...core.machine import Machine
 from ...data.arrays import STRICT
 from ...data.rows import Rows
 from ...models.dbn import DBN
-from ...models.stack import Stack, ascend, descend, log_conditional
-from ...partition.ais import AIS
-from ...partition.exact import QUICK_TERMS, terms
-from ...partition.normalizer import estimate_log_partition
+from ...models.stack import ascend, descend, log_conditional
 from ...sampling.completion import filled
-from ..batches import Batches, batches_for
-from ..centring import Centred, Moments
+from ..base import BaseTrainer, TrainingData, require_finite, require_no_priors
+from ..batches import Batch, Batches, batches_for
+from ..centring import Centred, initial_machine
+from ..checkpoint import Progress
 from ..history import History
-from ..monitor import best_report
-from ..negative import Method, State
+from ..loop import snapshot, train
+from ..moments import Moments
+from ..monitor import quick_log_partition
 from ..options import FitOptions
 from ..trainer import Trainer
 
@@ -34,112 +32,136 @@ _OPTIONS = (
     "method epochs updates batch_size learning_rate schedule weight_decay sample_weight validation "
     "callbacks progress"
 )
-_REPORTS = 10
+_REPORTS = 10  # fewer than `fit` makes, since a validation bound is costly
 _GENTLER = 0.1  # the default rate, against that of training from the start
-_SURVEYED_BATCHES = 20
-_EFFORT, _SAMPLES = AIS(chains=64, sweeps=2000), 10  # of the validation bound
+_SURVEYED_BATCHES = 20  # whose hidden states give the upper layers their means
+_SAMPLES = 10  # for each row of the validation bound: more would be tighter, and slower
 
 
-@dataclass(frozen=True)
-class _Dreaming(Method):
-    """A negative phase that keeps its last fantasies, for the pass down."""
+class _DirectedLayer:
+    """One directed layer in centred coordinates, with a weight for each direction.
 
-    inner: Method = field(kw_only=True)
+    Attributes:
+        recognition_weight: The DBN's own tensor, unconstrained if it has a constraint. It is changed in place.
+    """
 
-    def begin(self, machine: Machine, chains: int) -> State:
-        return self.inner.begin(machine, chains)
-
-    def sample(self, machine: Machine, data: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        state["dream"], hidden_field = self.inner.sample(machine, data, state)
-        return state["dream"], hidden_field
-
-    def renew(self, *arguments: Any, **named: Any) -> None:
-        self.inner.renew(*arguments, **named)
-
-
-class _Directed:
-    """One directed layer in centred coordinates, with a weight for each direction."""
-
-    def __init__(self, down: Machine, up: Machine, moments: Moments) -> None:
-        self.centred = Centred(down, moments, centring=True)
-        self.floors = down.visible.matching(moments.mean, moments.variance).floors()
-        self.tensors = {**self.centred.tensors, "recognition": up.weight.clone()}
-        self.tensors["hidden"] += self.centred.visible_offset(self.tensors) @ (up.weight - down.weight)
-        for tensor in self.tensors.values():
+    def __init__(self, dbn: DBN, depth: int, down: Machine, up: Machine, moments: Moments) -> None:
+        self._dbn, self._name = dbn, f"recognition_weight_{depth}"
+        self.centred = Centred(dbn.rbms[depth], down, moments, centring=True)
+        self.recognition_weight = dbn.leaves()[self._name]
+        if "hidden" not in self.centred.restricted:  # that field belongs to recognition, and so to its weight
+            offset = self.centred.visible_offset(self.centred.coordinates())
+            self.centred.tensors["hidden"] += up.weights.upward(offset) - down.weights.upward(offset)
+        for tensor in self.centred.tensors.values():
             tensor.requires_grad_()
 
-    def generative(self) -> Machine:
-        return self.centred.machine(self.tensors)
-
-    def recognition(self) -> Machine:
-        fixed = {name: tensor.detach() for name, tensor in self.tensors.items()}
-        own = {"weight": self.tensors["recognition"], "hidden": self.tensors["hidden"]}
-        return self.centred.machine(fixed | own)
-
-    def constrain(self) -> None:
-        for name in self.floors.keys() & set(self.centred.learned["visible"]):
-            self.tensors[f"visible_{name}"].clamp_(min=self.floors[name])
+    def machines(self) -> tuple[Machine, Machine]:
+        """The generative and the recognition machine, each differentiable in the parameters that are its own."""
+        own = self.centred.coordinates()
+        shared = {name: x if name.startswith("hidden") else x.detach() for name, x in own.items()}
+        return self.centred.machine(own), self.centred.machine(
+            shared | {"weight": getattr(self._dbn, self._name)}
+        )
 
 
-class _WakeSleep:
-    """All the state of a run. `options` are completed ones."""
+class _WakeSleep(BaseTrainer):
+    """The directed layers follow their wake and sleep gradients, and the top RBM has a `Trainer` of its own."""
 
-    def __init__(self, stack: Stack, batches: Batches, options: FitOptions, ranks: Ranks) -> None:
-        assert options.method is not None
+    activity = "Up-down"
+    model: DBN
+
+    def __init__(
+        self,
+        dbn: DBN,
+        batches: Batches,
+        visible: Moments,
+        validation: Rows | None,
+        options: FitOptions,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__(dbn, options, ranks)
+        stack, self.validation = dbn.stack(), validation
+        self._scores: list[Tensor] = []  # the wake and sleep objectives of each update since the last report
         survey = torch.cat([v for v, _ in islice(batches.epoch(0), _SURVEYED_BATCHES)])
         states = ascend(stack.recognition, filled(stack.recognition[0], survey), draw=True)
-        moments = [batches.moments]
-        for h in states[1:]:  # the ranks must use one set of coordinates
-            mean = ranks.broadcast(h.mean(0).cpu()).to(h)
-            moments.append(Moments(mean, mean * (1 - mean), batches.moments.rows, missing=False))
-        self.options, self.ranks = options, ranks
-        self.layers = [_Directed(*parts) for parts in zip(stack.generative, stack.recognition, moments)]
-        dreaming = replace(options, method=_Dreaming(inner=options.method))
-        self.top = Trainer(stack.top, moments[-1], batches.size, dreaming, ranks)
+        moments = [visible] + [
+            replace(Moments.of(up.hidden, [(h, None)]).pooled(ranks), rows=visible.rows)
+            for up, h in zip(stack.recognition, states[1:])
+        ]
+        for rbm, own in zip(dbn.rbms, moments):
+            if not rbm.initialized:
+                rbm.assign(initial_machine(rbm, rbm.machine(), own))
+        stack = dbn.stack()
+        self.layers = [
+            _DirectedLayer(dbn, depth, *parts)
+            for depth, parts in enumerate(zip(stack.generative, stack.recognition, moments))
+        ]
+        self.top = Trainer(
+            dbn.rbms[-1], stack.top, TrainingData(batches, moments[-1], states[-1]), options, ranks
+        )
         if "v" in self.top.chains:  # a trained model's chains would be slow to arrive from noise
             self.top.chains["v"] = states[-1][torch.randint(len(survey), (len(self.top.chains["v"]),))]
-        self.tensors = [tensor for layer in self.layers for tensor in layer.tensors.values()]
-        self.optimizer = torch.optim.Adam(self.tensors, fused=survey.device.type in ("cpu", "cuda"))
+        tensors = (
+            x for layer in self.layers for x in (*layer.centred.tensors.values(), layer.recognition_weight)
+        )
+        self.tensors = [x for x in tensors if x.requires_grad]
+        self.optimizer = torch.optim.Adam(
+            [{"params": self.tensors}], fused=survey.device.type in ("cpu", "cuda")
+        )
 
-    def step(self, v: Tensor, update: int) -> Tensor:
-        """One update. Returns the mean log-probabilities that the wake and sleep phases raise."""
+    def update(self, batch: Batch, done: int) -> None:
         with torch.enable_grad():
-            generative = [layer.generative() for layer in self.layers]
-            recognition = [layer.recognition() for layer in self.layers]
+            generative, recognition = zip(*(layer.machines() for layer in self.layers))
         upward, downward = ([machine.detach() for machine in way] for way in (recognition, generative))
-        awake = ascend(upward, filled(upward[0], v), draw=True)
-        spent = update / (self.options.updates or 1)
-        self.top.set_rate(spent)
-        self.top.renew(update, awake[-1])
+        awake = ascend(upward, filled(upward[0], batch[0]), draw=True)
+        self.top.prepare(done, awake[-1])
         self.top.step((awake[-1], None))
-        asleep = descend(downward, self.top.chains["dream"], draw=True)
+        asleep = descend(downward, self.top.fantasies, draw=True)
 
         with torch.enable_grad():
-            wake = sleep = v.new_zeros(())
+            wake = sleep = awake[0].new_zeros(())
             for i, (down, up) in enumerate(zip(generative, recognition)):
                 wake = wake + log_conditional(down.visible, awake[i], down.visible_field(awake[i + 1])).mean()
                 sleep = sleep + log_conditional(up.hidden, asleep[i + 1], up.hidden_field(asleep[i])).mean()
-            gradients = torch.autograd.grad(-(wake + sleep), self.tensors)
+            # Recognition learns from dreams, which never run out, so only the generative weights decay.
+            weights = [down.weight for down in generative if down.weight.requires_grad]
+            outputs = [-(wake + sleep), *weights]
+        self._scores.append(torch.stack([wake, sleep]))
+        if not self.tensors:
+            return
+        decays = [(self.options.weight_decay or 0) * weight for weight in weights]
+        gradients = torch.autograd.grad(outputs, self.tensors, [torch.ones_like(wake), *decays])
         self.ranks.average(gradients)
         for tensor, gradient in zip(self.tensors, gradients):
             tensor.grad = gradient.contiguous()
-        for layer in self.layers:  # recognition learns from dreams, which never run out, and needs no decay
-            weight: Any = layer.tensors["weight"]
-            weight.grad.add_(weight, alpha=self.options.weight_decay)
-        self.optimizer.param_groups[0]["lr"] = self.top.rate * self.options.rate_factor(spent)
+        self.optimizer.param_groups[0]["lr"] = self.rate * self.options.rate_factor(done / self.updates)
         self.optimizer.step()
+        self.optimizer.zero_grad()
         for layer in self.layers:
-            layer.constrain()
-        return torch.stack([wake, sleep]).detach()
+            layer.centred.apply_floors()
 
-    def write(self, dbn: DBN) -> None:
-        for depth, layer in enumerate(self.layers):
-            up = layer.recognition()
-            dbn.rbms[depth].assign(replace(layer.generative(), hidden=up.hidden))
-            getattr(dbn, f"recognition_weight_{depth}").copy_(up.weight)
-        dbn.rbms[-1].assign(self.top.parameters.machine())
+    def write(self) -> None:
+        require_finite([*self.tensors, *self.top.machine().tensors().values()])
+        self.top.write()
+        for rbm, layer in zip(self.model.rbms, self.layers if self.rate else ()):
+            down, up = layer.machines()
+            rbm.assign(replace(down, hidden=up.hidden))
+
+    def report_every(self, per_epoch: int) -> int:
+        return math.ceil(self.updates / _REPORTS)
+
+    def report(self) -> dict[str, float]:
+        wake, sleep = torch.stack(self._scores).mean(0).tolist() if self._scores else (math.nan, math.nan)
+        row, stack, self._scores = {"wake": wake, "sleep": sleep}, self.model.stack(), []
+        if self.validation is not None:
+            log_partition = quick_log_partition(stack.top, stack.top_rows(self.validation))
+            bound = stack.bound(self.validation, log_partition, _SAMPLES)
+            row["validation"] = (bound.upper + bound.lower) / 2
+            row["validation_error"] = (bound.upper - bound.lower) / 2
+        return row
 
 
+@ordinary_torch()
 @torch.no_grad()
 def up_down(dbn: DBN, data: Any, **options: Any) -> History:
     r"""Fine-tune all of a trained DBN at once, by contrastive wake-sleep (Hinton, Osindero and Teh 2006).
@@ -173,69 +195,26 @@ def up_down(dbn: DBN, data: Any, **options: Any) -> History:
     for name in options.keys() - set(_OPTIONS.split()):
         raise TypeError(f"up_down has no option {name!r}. It has {_OPTIONS.split()}.")
     given, ranks = FitOptions.of(options), Ranks.current()
+    for rbm in dbn.rbms:
+        require_no_priors(rbm)
     ranks.agree((repr(dbn), dbn.tied), "their model")
-    dbn.load_state_dict(ranks.broadcast({name: x.cpu() for name, x in dbn.state_dict().items()}))
-    stack = dbn.stack()
-    batches = batches_for(dbn.rbms[0], stack.generative[0], data, given, ranks)
-    settings = given.completed(stack.top, batches.moments.rows, batches.per_epoch)
+    if ranks.size > 1:
+        dbn.load_state_dict(ranks.broadcast({name: x.cpu() for name, x in dbn.state_dict().items()}))
+    stack, batches = dbn.stack(), batches_for(dbn.rbms[0], data, given, ranks)
+    moments = batches.moments(stack.generative[0].visible)
+    settings = given.completed(stack.top, moments.rows, batches.per_epoch)
     if given.learning_rate is None:
         settings = replace(settings, learning_rate=_GENTLER * (settings.learning_rate or 0))
-    ranks.agree((batches.signature, settings.updates, repr(settings.method)), "their data or options")
+    if ranks.size > 1:
+        ranks.agree((batches.digest(), settings.facts()), "their data or options")
     validation = None if given.validation is None else dbn.rows(given.validation, STRICT, "validation")
+    if validation is not None:
+        sum(map(len, validation.chunks()))  # a bad row is found before the model is untied
 
-    history, seed = History(), ranks.broadcast(new_seed())
+    progress = Progress(ranks.broadcast(new_seed()))
     with ranks.own_stream(stack.top.weight.device):
+        trainer = _WakeSleep(dbn.untie(), batches, moments, validation, settings, ranks)
         if validation is not None:
-            scores = ranks.broadcast(_validated(dbn, validation))
-            history.append(epoch=0, update=0, wake=math.nan, sleep=math.nan, **scores)
-        run = _WakeSleep(stack, batches, settings, ranks)
-        kept = deepcopy(dbn.untie().state_dict())
-        try:
-            for row in _stretches(run, batches, seed):
-                run.write(dbn)
-                history.append(
-                    **ranks.broadcast(row | ({} if validation is None else _validated(dbn, validation)))
-                )
-                if validation is None or best_report(history) == len(history) - 1:
-                    kept = deepcopy(dbn.state_dict())
-                with torch.enable_grad():
-                    wishes = [callback(dbn, history) for callback in settings.callbacks]
-                if any(ranks.gather(any(wish is True for wish in wishes))):
-                    history.stopped = "a callback"
-                    break
-        finally:  # Ctrl-C included
-            dbn.load_state_dict(kept)
-    return history
-
-
-def _stretches(run: _WakeSleep, batches: Batches, seed: int) -> Iterator[dict[str, float]]:
-    """Train, with a pause for each report."""
-    total = run.options.updates or 0
-    stream = chain.from_iterable(batches.epoch(derive(seed, epoch)) for epoch in count())
-    stretch = math.ceil(total / _REPORTS)
-    with progress_bar(total, "Up-down", "updates", run.options.progress and run.ranks.rank == 0) as bar:
-        for done in range(0, total, stretch):
-            scores = []
-            for update, (v, _) in zip(range(done, min(done + stretch, total)), stream):
-                scores.append(run.step(v, update))
-                bar.update()
-            (wake, sleep), done = torch.stack(scores).mean(0).tolist(), done + len(scores)
-            if not all(x.sum().isfinite() for x in (*run.tensors, *run.top.parameters.tensors.values())):
-                raise FloatingPointError(
-                    f"Up-down diverged by update {done:,}, and the model keeps its last good parameters. "
-                    f"Lower learning_rate (now {run.top.rate:g})."
-                )
-            yield {"epoch": done / batches.per_epoch, "update": done, "wake": wake, "sleep": sleep}
-
-
-def _validated(dbn: DBN, rows: Rows) -> dict[str, float]:
-    """The middle of the bound's interval, and half its width."""
-    stack = dbn.stack()
-    method: Any = "exact" if terms(stack.top) <= QUICK_TERMS else _EFFORT
-    bound = stack.bound(
-        rows, estimate_log_partition(stack.top, method, stack.top_rows(rows), False), _SAMPLES
-    )
-    return {
-        "validation": (bound.upper + bound.lower) / 2,
-        "validation_error": (bound.upper - bound.lower) / 2,
-    }
+            progress.history.append(epoch=0, update=0, **ranks.broadcast(trainer.report()))
+            progress.best = snapshot(dbn)
+    return train(trainer, batches, progress)

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -6,21 +7,35 @@ from oracle import FAMILIES, SIGNIFICANCE, Truth, p_value, random_rbm
 
 from pyro_rbm import CD, PCD, RBM, CategoricalLayer, GaussianLayer, SpinLayer, Tempered, fit
 from pyro_rbm._util.distributed import Ranks
+from pyro_rbm.backends.cpu import learner
 from pyro_rbm.data.arrays import ANYTHING
-from pyro_rbm.estimators.updates import _Binary
-from pyro_rbm.training import trainer
-from pyro_rbm.training.batches import moments_of
+from pyro_rbm.estimators.updates import FusedSteps
+from pyro_rbm.training.base import TrainingData
+from pyro_rbm.training.batches import Shuffled
+from pyro_rbm.training.fused import FusedTrainer
+from pyro_rbm.training.loop import trainer_for
+from pyro_rbm.training.negative import NegativePhase
 from pyro_rbm.training.options import FitOptions
+from pyro_rbm.training.positive import Samples
+from pyro_rbm.training.trainer import Trainer
 
 
-def new_trainer(rbm, data, chains, **options):
-    machine = rbm.machine()
-    settings = FitOptions(**options).completed(machine, len(data), 1)
-    result = trainer.Trainer(
-        machine, moments_of(machine.visible, rbm.rows(data, ANYTHING)), chains, settings, Ranks()
+def new_trainer(rbm, data, chains, make=trainer_for, **options):
+    machine, batches = rbm.machine(), Shuffled(rbm.rows(data, ANYTHING), chains)
+    batches.size, settings = chains, FitOptions(**options).completed(machine, len(data), 1)
+    result = make(
+        rbm, machine, TrainingData(batches, batches.moments(machine.visible), data), settings, Ranks()
     )
-    result.set_rate(0)
+    result.prepare(0, data)
     return result
+
+
+@dataclass(frozen=True)
+class Given(NegativePhase):
+    v: torch.Tensor = None
+
+    def sample(self, machine, data, state):
+        return Samples(self.v, machine.hidden.mean(machine.hidden_field(self.v)))
 
 
 def rows_for(rbm, count):
@@ -43,27 +58,37 @@ def rows_for(rbm, count):
     ],
 )
 def test_it_makes_the_textbook_update(visible, hidden, rows, options, dtype, gaps):
-    """Both draw one seed for their chains, so they see the same fantasies."""
+    """In float64 both draw from one seed, and so see the same fantasies.
+
+    In float32, rounding can flip a draw, and Adam turns the rounding of a zero gradient into a whole step. So there the
+    textbook is given the kernel's fantasies, and both begin each update at the same parameters.
+    """
     rbm = RBM(visible, hidden).to(dtype)
     rbm.weight.data.normal_(0, 0.1)
-    data, results = rows_for(rbm, 4 * rows), []
+    data = rows_for(rbm, 4 * rows)
     if gaps:
         data[1::2][torch.rand(data[1::2].shape) < 0.5] = torch.nan
-    for compiled in (True, False):
-        torch.manual_seed(1)
-        run = new_trainer(rbm, data, rows, learning_rate=1e-3, **options)
-        assert run.compiled
-        run.compiled = compiled
-        for batch in (data[1 : rows + 1], data[: 2 * rows], data[rows:][: max(rows - 1, 1)]):
-            run.step((batch, None))
-        states = [run.optimizer.state[tensor] for tensor in run.parameters.tensors.values()]
-        results.append((run.parameters, states, run.chains))
-    (ours, *our_rest), (theirs, *their_rest) = results
-    torch.testing.assert_close(our_rest, their_rest)
-    torch.testing.assert_close(ours.hidden_offset, theirs.hidden_offset)
-    assert (ours.tensors["weight"] - rbm.weight).abs().max() > 1e-3
-    if dtype == torch.float64:  # Adam turns float32's rounding of a zero gradient into a whole step
-        torch.testing.assert_close(ours.tensors, theirs.tensors)
+    ours, theirs = (
+        new_trainer(rbm, data, rows, make, learning_rate=1e-3, **options) for make in (trainer_for, Trainer)
+    )
+    assert isinstance(ours, FusedTrainer)
+    for batch in (data[1 : rows + 1], data[: 2 * rows], data[rows:][: max(rows - 1, 1)]):
+        theirs.restore(copy.deepcopy(ours.state()))
+        with torch.random.fork_rng():
+            ours.step((batch, None))
+        if dtype == torch.float32:
+            theirs.negative = Given(v=ours._kernel.visible())
+        theirs.step((batch, None))
+        found, expected = ours.state(), theirs.state()
+        if dtype == torch.float32:
+            expected |= {f"chains/{name}": x for name, x in ours.chains.items()}
+            for number, name in enumerate(
+                ours.parameters.tensors
+            ):  # steps whose gradient is more than rounding
+                clear, key = expected[f"optimizer/{number}/exp_avg_sq"] > 1e-9, f"parameters/{name}"
+                found[key], expected[key] = found[key][clear], expected[key][clear]
+        torch.testing.assert_close(found, expected)
+    assert (ours.parameters.tensors["weight"] - rbm.weight).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("updates", [1, 2])
@@ -79,7 +104,7 @@ def test_its_chains_follow_the_gibbs_transition(updates):
             run.step((data, None))
         ends.append(run.chains["v"])
     laws = [torch.tensor(truth.transition()).matrix_power(n)[2].numpy() for n in (updates, updates + 1)]
-    assert run.compiled
+    assert isinstance(run, FusedTrainer)
     assert (
         p_value(torch.cat(ends), truth.v, laws[0]) > SIGNIFICANCE > p_value(torch.cat(ends), truth.v, laws[1])
     )
@@ -89,17 +114,16 @@ def test_its_chains_follow_the_gibbs_transition(updates):
 def test_the_transformers_chains_carry_on_between_updates(updates):
     rbm = random_rbm(5, 3, 1.5)
     truth = Truth(rbm)
-    learner = _Binary(rbm.machine(), torch.tensor(truth.v[2]).float().expand(20_001, 5), 0.0, 1)
-    for _ in range(updates):
-        learner.step(torch.zeros(1, 5))
+    starts = torch.tensor(truth.v[2]).float().expand(20_001, 5)
+    steps = FusedSteps(rbm, learner.Learner, starts, 1, FitOptions(learning_rate=0.0))
+    for done in range(updates):
+        steps.update((torch.zeros(1, 5), None), done)
     laws = [torch.tensor(truth.transition()).matrix_power(n)[2].numpy() for n in (updates, updates + 1)]
-    v = learner.state()[1]
+    v = steps.visible()
     assert p_value(v, truth.v, laws[0]) > SIGNIFICANCE > p_value(v, truth.v, laws[1])
 
 
 def test_the_number_of_threads_changes_nothing(monkeypatch):
-    from pyro_rbm.backends.cpu import learner
-
     start = RBM(200, 70)
     data, weights = rows_for(start, 300), []
     for workers in (1, 2):
@@ -123,7 +147,7 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
 )
 def test_other_updates_stay_in_torch(visible, hidden, options):
     rbm = RBM(FAMILIES[visible](), FAMILIES[hidden]())
-    assert not new_trainer(rbm, rows_for(rbm, 20), 10, **options).compiled
+    assert type(new_trainer(rbm, rows_for(rbm, 20), 10, **options)) is Trainer
 
 
 def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path):
