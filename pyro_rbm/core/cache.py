@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TypeVar
 
+from .._util.modes import ordinary_torch
 from .machine import Machine
 
 Result = TypeVar("Result")
@@ -15,6 +16,7 @@ def once_per_machine(function: Callable[..., Result]) -> Callable[..., Result]:
     results: dict[str, Result] = {}
 
     @wraps(function)
+    @ordinary_torch()  # the result outlives the caller's modes
     def cached(machine: Machine, *options: object) -> Result:
         key = machine.fingerprint()
         result = results.pop(key) if key in results else function(machine, *options)

@@ -1,6 +1,5 @@
 """Two layers and a weight: energies, fields and conditionals on plain tensors, with no Pyro state."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
+from .._util.hashing import digest
 from ..layers import Layer
 from .weights import Weights
 
@@ -99,15 +99,17 @@ class Machine:
 
     def fingerprint(self) -> str:
         """A digest of the families and parameter values, under which costly results are cached."""
-        families = [
-            (type(part), part.levels) for layer in (self.visible, self.hidden) for part in layer.parts
-        ]
-        options = [layer.arguments for layer in (*self.visible.parts, *self.hidden.parts)]
-        digest = hashlib.sha256(repr((families, options, self.weight.dtype, self.weight.device)).encode())
-        for tensor in self.tensors().values():
-            digest.update(repr(tensor.shape).encode())
-            digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        tensors = self.tensors()
+        families: list[object] = []
+        for i, part in enumerate((*self.visible.parts, *self.hidden.parts)):
+            families.append((type(part), part.size, part.levels))
+            if part.kernel is None:
+                # A user's class may be redefined under one name, or have settings: know it by what it computes.
+                families.append(repr({name: x for name, x in vars(part).items() if name != "parameters"}))
+                ramp = torch.linspace(0, -0.5, part.width, dtype=part.bias.dtype, device=part.bias.device)
+                for n, field in enumerate((0 * ramp, ramp - 0.5)):
+                    tensors[f"probe {i} {n}"] = part.log_normalizer(field)
+        return digest(tensors, repr((families, type(self.weights), self.weights.shape, self.weight.device)))
 
     def gaussian_coupling(self) -> Tensor | None:
         """The largest singular value of the weights between Gaussian units, if there are any."""
@@ -116,12 +118,13 @@ class Machine:
         block = self.weights.matrix().detach()[..., self.visible.continuous_rows, :][
             ..., self.hidden.continuous_rows
         ]
-        return torch.linalg.matrix_norm(block, 2).max() if block.numel() else None
+        precise = torch.promote_types(block.dtype, torch.float32)
+        return torch.linalg.matrix_norm(block.to(precise), 2).max() if block.numel() else None
 
     def check_shapes(self) -> None:
         """Raise unless the parameters fit together. Reads no values."""
         expected = (self.visible.width, self.hidden.width)
-        if self.weight.shape[-2:] != expected:
+        if self.weight.ndim < 2 or self.weights.shape != expected:
             hint = " Pass its transpose." if self.weight.shape[-2:] == expected[::-1] else ""
             raise ValueError(
                 f"weight has shape {tuple(self.weight.shape)}, but {self.visible} and {self.hidden} "
@@ -137,7 +140,8 @@ class Machine:
     def check_values(self) -> None:
         """Raise unless the parameters define a distribution."""
         for name, tensor in self.tensors().items():
-            if not math.isfinite(tensor.detach().sum()):  # one pass, and no mask the size of the weight
+            # A finite sum settles it in one pass, with no mask the size of the weight. It may also just overflow.
+            if not math.isfinite(tensor.detach().sum()) and not tensor.isfinite().all():
                 raise ValueError(
                     f"{name} holds NaN or infinite values. Load finite parameters, or lower the "
                     "learning rate if they come from training."

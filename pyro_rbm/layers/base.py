@@ -1,6 +1,6 @@
 """The interface of a unit family."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,16 +9,26 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from .._util.checks import positive_count
+from .._util.memory import require_memory
+from .inheritance import Family
 
 
-class Layer(ABC):
+def checked_size(size: Any) -> int:
+    """The number of units in a layer, or of entries in its statistic, if so many fit in memory."""
+    size = positive_count(size, "The number of units in a layer")
+    require_memory(16 * size, torch.device("cpu"), f"A layer of {size:,} units", "Use a smaller one.")
+    return size
+
+
+class Layer(metaclass=Family):
     r"""Units that are independent given a field $f$.
 
     $$p(x \mid f) = \exp\big(-e(x) + f^\top t(x) - A(f)\big)$$
 
     Here $e$ is the layer's own `energy`, $t$ its `statistic` and $A$ its `log_normalizer`. A subclass
     writes `conditional` and `log_normalizer`. It overrides `energy` unless that is $-b^\top t(x)$, and
-    `statistic` unless that is $x$. Sampling, annealing, training and saving follow from those.
+    `statistic` unless that is $x$. Sampling, annealing, training and saving follow from those. A subclass of
+    a ready-made family that overrides any of the four loses its parent's shortcuts, such as `mean` and `draw`.
 
     A layer is an immutable value that holds plain tensors; the `RBM` module owns the trainable ones.
     Values have shape `(..., size)`, and fields and statistics `(..., width)`.
@@ -57,20 +67,9 @@ class Layer(ABC):
     storage: torch.dtype | None = None
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
-    def __init_subclass__(cls) -> None:
-        # A subclass may have changed the law, so it has only the shortcuts that it claims for itself.
-        for name in ("quadratic", "kernel"):
-            if name not in vars(cls):
-                setattr(cls, name, getattr(Layer, name))
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        layer = super().__new__(cls)
-        layer.arguments = (args, kwargs)  # lets `load` rebuild a user's subclass without pickle
-        return layer
-
     def __init__(self, size: int, width: int | None = None) -> None:
-        self.size = positive_count(size, "The number of units in a layer")
-        self.width = self.size if width is None else width
+        self.size = checked_size(size)
+        self.width = self.size if width is None else checked_size(width)
         self.parameters: dict[str, Tensor] = {"bias": torch.zeros(self.width)}
 
     def __repr__(self) -> str:
@@ -126,7 +125,10 @@ class Layer(ABC):
     def contains(self, x: Tensor, soft: bool = False) -> Tensor:
         """Which entries are values of their unit. With `soft`, means such as grey levels count too."""
         support: Any = self.conditional(torch.zeros_like(self.bias)).support
-        return getattr(support, "base_constraint", support).check(x) & x.isfinite()
+        inside = getattr(support, "base_constraint", support).check(x) & x.isfinite()
+        if self.levels and self.width != self.size:  # the support of categories is that of the largest unit
+            inside = inside & (x < x.new_tensor(self.levels))
+        return inside
 
     def expects(self, unit: int) -> str:
         """Words for an error message: what this unit's values are, and what to do about others."""

@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from .._util.checks import positive_count
-from .base import Layer
+from .base import Layer, checked_size
 
 
 class _Index(NamedTuple):
@@ -22,6 +22,7 @@ class _Index(NamedTuple):
 
 
 @cache
+@torch.inference_mode(False)  # a later caller may need gradients
 def _index(levels: tuple[int, ...], device: torch.device) -> _Index:
     counts = torch.tensor(levels, device="cpu")
     unit = torch.repeat_interleave(counts)
@@ -50,7 +51,7 @@ class CategoricalLayer(Layer):
     levels: tuple[int, ...]
 
     def __init__(self, size: int, categories: int | Sequence[int]) -> None:
-        size = positive_count(size, "The number of units in a layer")
+        size = checked_size(size)
         counts = [categories] * size if isinstance(categories, int | Integral) else list(categories)
         if len(counts) != size:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import torch
@@ -16,16 +17,22 @@ from .mixed import MixedLayer
 LayerLike: TypeAlias = "int | Layer | distributions.Distribution | Sequence[LayerLike]"
 
 
-def as_layer(layer: LayerLike) -> Layer:
-    """A `Layer` from a number of Bernoulli units, a distribution over units, or a list of layers."""
+def as_layer(layer: LayerLike, like: Tensor | None = None) -> Layer:
+    """A `Layer` from a number of Bernoulli units, a distribution over units, or a list of layers.
+
+    A layer that is given as a number takes the dtype and device of `like`, or else of its neighbours in the list.
+    """
     if isinstance(layer, Layer):
         return layer
     if isinstance(layer, distributions.Distribution):
         return _from_distribution(layer)
     if isinstance(layer, list | tuple):
-        parts = [as_layer(part) for part in layer]
+        if like is None:
+            like = next((as_layer(part).bias for part in layer if not isinstance(part, Integral)), None)
+        parts = [as_layer(part, like) for part in layer]
         return parts[0] if len(parts) == 1 else MixedLayer(parts)
-    return BernoulliLayer(layer)  # type: ignore[arg-type]
+    bits = BernoulliLayer(layer)  # type: ignore[arg-type]
+    return bits if like is None else bits.replace(bias=like.new_zeros(bits.size))
 
 
 @lru_cache(maxsize=64)
@@ -42,7 +49,7 @@ def _from_distribution(units: Any) -> Layer:
         raise ValueError(
             f"A layer is a vector of units, but this {name} is a single one: use .expand([units])."
         )
-    size = units.batch_shape[-1]
+    size = int(units.batch_shape[-1])  # under the JIT's tracer a size is a tensor
     if isinstance(units, distributions.Bernoulli):
         return _blank(BernoulliLayer, size).replace(bias=units.logits)
     if isinstance(units, Spin):
@@ -51,7 +58,7 @@ def _from_distribution(units: Any) -> Layer:
         return _blank(GaussianLayer, size).replace(bias=units.loc, log_scale=_shared(units.scale).log())
     if isinstance(units, distributions.Categorical):
         logits = units.logits
-        return _blank(CategoricalLayer, size, logits.shape[-1]).replace(bias=logits.flatten(-2))
+        return _blank(CategoricalLayer, size, int(logits.shape[-1])).replace(bias=logits.flatten(-2))
     if isinstance(units, distributions.OneHotCategorical):
         raise TypeError(
             "Categorical units hold category numbers: pass dist.Categorical with the same logits."

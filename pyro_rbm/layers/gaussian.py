@@ -12,6 +12,8 @@ from torch import Tensor
 from .base import Layer
 
 _SMALLEST_SCALE = 0.02  # of the data's: a column with few distinct values would drive its scale to zero
+_CONSTANT_SCALE = 0.1  # of a constant column's value, at most: with the floor, its draws are within 1%
+_CONSTANT_STEPS = 1e4  # of the dtype at that value, at least: with fewer, the fields are lost to rounding
 
 
 class GaussianLayer(Layer):
@@ -85,9 +87,12 @@ class GaussianLayer(Layer):
         layer = self.with_natural(mean)
         if variance is None or self.fixed:
             return layer
-        # A constant column has no spread to offer, and keeps the scale that it has.
-        varies = variance > (torch.finfo(mean.dtype).eps * mean).square()
-        change = torch.where(varies, variance, 1.0).log() / 2
+        # A constant column has no spread to offer, and keeps its scale unless that is far from its magnitude.
+        size, step = mean.abs(), torch.finfo(mean.dtype).eps * mean.abs()
+        kept = (
+            torch.ones_like(size).clamp(_CONSTANT_STEPS * step, _CONSTANT_SCALE * size).where(size > 0, 1.0)
+        )
+        change = torch.where(variance > step.square(), variance.sqrt(), kept).log()
         return layer.replace(log_scale=self.parameters["log_scale"] + change)
 
     def floors(self) -> dict[str, Tensor]:

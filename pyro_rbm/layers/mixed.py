@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .base import Layer
+from .inheritance import LAW
 
 
 def _join(pieces: Sequence[Tensor]) -> Tensor:
@@ -57,6 +58,12 @@ class MixedLayer(Layer):
     >>> labelled.size, labelled.width
     (785, 794)
     """
+
+    def __init_subclass__(cls) -> None:
+        if any(getattr(cls, name) is not getattr(MixedLayer, name) for name in LAW):
+            raise TypeError(
+                f"{cls.__name__} changes the law of a MixedLayer, which is that of its parts. Subclass a part."
+            )
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._parts = tuple(part for layer in layers for part in layer.parts)

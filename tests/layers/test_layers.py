@@ -100,18 +100,31 @@ def test_distributions_stand_for_layers():
         (lambda: as_layer(dist.OneHotCategorical(torch.ones(2, 3))), "dist.Categorical"),
         (lambda: RBM(2, 2, temperature=0), "temperature must be"),
         (lambda: RBMDistribution(3, 2, torch.zeros(2, 3)), "transpose"),
-        (lambda: RBMDistribution(3, 2, torch.zeros(3, 2).double()), "one dtype and device"),
-        (lambda: RBMDistribution(3, 2, torch.zeros(3, 2, device="meta")), "one dtype and device"),
+        (lambda: RBMDistribution(BernoulliLayer(3), 2, torch.zeros(3, 2).double()), "one dtype and device"),
+        (
+            lambda: RBMDistribution(BernoulliLayer(3), 2, torch.zeros(3, 2, device="meta")),
+            "one dtype and device",
+        ),
         (lambda: RBM.from_weights([[np.nan]], [0], [0]), "weight holds NaN or infinite"),
         (lambda: RBM.from_weights([[0]], [np.inf], [0]), "visible_bias holds NaN or infinite"),
         (lambda: RBMDistribution(GaussianLayer(2), GaussianLayer(2), torch.eye(2)), "improper"),
         (lambda: RBMDistribution([2, GaussianLayer(1)], GaussianLayer(1), torch.ones(3, 1)), "improper"),
         (lambda: RBM(10**6, 10**6), "GiB"),
+        (lambda: RBM(10**11, 2), "GiB"),
+        (lambda: GaussianLayer(10**12), "GiB"),
+        (lambda: CategoricalLayer(10**12, 2), "GiB"),
+        (lambda: CategoricalLayer(2, 10**12), "GiB"),
+        (lambda: RBM(2, 2).distribution().sample([10**12]), "GiB"),
     ],
 )
 def test_a_bad_model_is_refused(build, message):
     with pytest.raises((ValueError, TypeError, MemoryError), match=message):
         build()
+
+
+def test_finite_weights_are_accepted_though_their_sum_overflows():
+    rbm = RBM.from_weights(torch.ones(400, 400), [0] * 400, [0] * 400).half()
+    assert rbm.machine().weight.sum().isinf()
 
 
 @pytest.mark.parametrize("soft", [False, True])
