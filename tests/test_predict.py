@@ -122,6 +122,16 @@ def test_classification_is_exact():
         classify(rbm, truth.v, label=7)
 
 
+@pytest.mark.parametrize("label", [0, 1])
+def test_classification_sums_out_the_gaps(label, route):
+    rbm = random_rbm("mixed", 3, spread=1.5)
+    truth, rows = Truth(rbm), np.array([[NAN, NAN, 1], [1, 2, NAN], [0, 1, -1]])
+    hidden = np.where(np.arange(3) == label, NAN, rows)
+    expected = [np.bincount(truth.v[:, label].astype(int), conditional(truth, row)) for row in hidden]
+    allowed = 5 * 0.02 if route == "annealing" else 1e-5
+    np.testing.assert_allclose(classify(rbm, rows, label, tolerance=0.02), expected, atol=allowed)
+
+
 def test_a_request_that_cannot_fit_is_refused():
     with pytest.raises(MemoryError, match="GiB.*fewer"):
         sample(RBM(784, 10), 10**10)

@@ -84,7 +84,8 @@ def check_values(
     x: Tensor, layer: Layer, allow: Allow, name: str = "data", columns: Sequence[Any] = ()
 ) -> None:
     good = layer.contains(x, allow.soft)
-    if good.view(torch.uint8).min() if good.numel() else True:
+    # The least byte is found faster than `all`, but the JIT's tracer cannot record the view.
+    if not good.numel() or (good.all() if torch.jit.is_tracing() else good.view(torch.uint8).min()):
         return
     bad = ~(good | x.isnan()) if allow.missing else ~good
     if not bad.any():

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..layers import GaussianLayer, Layer
 from .arrays import (
     ANYTHING,
@@ -56,6 +57,7 @@ class Rows:
         self.layer, self.allow, self.name = layer, allow, name
 
     @staticmethod
+    @ordinary_torch()
     def of_numbers(data: Any, like: Tensor | None = None, name: str = "data") -> "Rows":
         """Rows of any width and any numbers, NaN included, read like `like` or else as float64."""
         device = data.device if isinstance(data, Tensor) else "cpu"

@@ -1,6 +1,7 @@
 """The columns of a table, and how they map to units."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 from unicodedata import normalize
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_CATEGORIES = 256
+_MOST_CODES = 32  # distinct whole numbers up to which a column of numbers may be a label, for `classify`
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class Column:
 
     name: Any
     kind: Literal["real", "binary", "categorical"]
-    labels: tuple[Any, ...] = ()  # the value behind each level
+    labels: tuple[
+        Any, ...
+    ] = ()  # the value behind each level; of a real column, its values if they look like codes
     dtype: str = "float64"
     ordered: bool = False
 
@@ -33,17 +37,11 @@ class Column:
         name, values = series.name, _cells(series).dropna().infer_objects()
         if values.empty:
             raise ValueError(f"Column {name!r} has no values. Drop it.")
-        declared = isinstance(series.dtype, pd.CategoricalDtype)
+        declared, dtype = isinstance(series.dtype, pd.CategoricalDtype), _dtype_name(series)
         if values.dtype.kind in "iuf" and not declared:
-            if values.isin([0, 1]).all():
-                return Column(name, "binary", (0, 1), str(series.dtype))
-            if len(values) > max_categories and (values.sort_values().diff().iloc[1:] == 1).all():
-                raise ValueError(
-                    f"Column {name!r} numbers the rows, like an identifier. Drop it, or make it the index."
-                )
-            return Column(name, "real", dtype=str(series.dtype) if series.dtype.kind == "f" else "float64")
+            return Column._of_numbers(name, values, dtype, max_categories)
         if values.dtype.kind == "b" and not declared:
-            return Column(name, "binary", (False, True), str(series.dtype))
+            return Column(name, "binary", (False, True), dtype)
         labels = series.cat.categories.tolist() if declared else sorted(values.unique().tolist(), key=str)
         if not all(isinstance(label, str | int | float) for label in labels):
             raise ValueError(
@@ -57,7 +55,28 @@ class Column:
                 f"index, group its rare values, or raise max_categories (now {max_categories})."
             )
         kind: Any = "binary" if len(labels) == 2 else "categorical"
-        return Column(name, kind, tuple(labels), str(series.dtype), declared and bool(series.cat.ordered))
+        return Column(name, kind, tuple(labels), dtype, declared and bool(series.cat.ordered))
+
+    @staticmethod
+    def _of_numbers(name: Any, values: "pd.Series", dtype: str, max_categories: int) -> "Column":
+        import pandas as pd
+
+        distinct = np.unique(values.to_numpy())
+        if np.isin(distinct, [0, 1]).all():
+            return Column(name, "binary", (0, 1), dtype)
+        if not np.isfinite(distinct).all():
+            raise ValueError(
+                f"Column {name!r} has infinite values. Correct them, or leave those cells empty."
+            )
+        if len(distinct) == 1:  # a constant has no density, and a unit with one level keeps it exactly
+            return Column(name, "categorical", tuple(distinct.tolist()), dtype)
+        if len(values) == len(distinct) > max_categories and (np.diff(distinct) == 1).all():
+            raise ValueError(
+                f"Column {name!r} numbers the rows, like an identifier. Drop it, or make it the index."
+            )
+        coded = len(distinct) <= _MOST_CODES and (distinct == distinct.round()).all()
+        codes = tuple(int(value) for value in distinct) if coded else ()
+        return Column(name, "real", codes, dtype if pd.api.types.is_float_dtype(dtype) else "float64")
 
     def encode(self, series: "pd.Series") -> np.ndarray:
         import pandas as pd
@@ -70,7 +89,7 @@ class Column:
             codes = cells.astype(object).map(number.get)
         unknown = cells[codes.isna().to_numpy() & cells.notna().to_numpy()]
         if len(unknown):
-            known = f"one of {list(self.labels[:12])}" if self.labels else "a number"
+            known = f"one of {list(self.labels[:12])}" if self.kind != "real" else "a number"
             raise ValueError(
                 f"Column {self.name!r} has the value {unknown.tolist()[0]!r}, which the model has not seen: it "
                 f"must be {known}. Correct it, leave the cell empty, or build the model from data that has it."
@@ -82,26 +101,72 @@ class Column:
 
         return float(self.encode(pd.Series([cell]))[0])
 
-    def decode(self, values: np.ndarray) -> Any:
+    def _decoded(self, values: np.ndarray) -> np.ndarray:
+        return values if self.kind == "real" else np.array(self.labels, object)[values.round().astype(int)]
+
+    def decode(self, values: np.ndarray) -> "pd.Series":
+        """A unit's values as cells, in the dtype that the column had."""
         import pandas as pd
 
-        if self.kind == "real":
-            return self.typed(pd.Series(values))
-        return self.typed(pd.Series(np.array(self.labels, object)[values.round().astype(int)], dtype=object))
+        cells, declared = self._decoded(values), self.dtype == "category"
+        dtype = pd.CategoricalDtype(list(self.labels), self.ordered) if declared else self.dtype
+        return pd.Series(cells, dtype=cells.dtype).astype(dtype)
 
-    def typed(self, cells: "pd.Series") -> "pd.Series":
-        """Complete cells in the dtype that the column had."""
-        import pandas as pd
+    def fill(self, series: "pd.Series", values: np.ndarray) -> "pd.Series":
+        """The series with its empty cells taken from a unit's values."""
+        empty = _cells(series).isna().to_numpy()
+        if empty.all() and not (self.kind == "real" and series.dtype.kind in "iuf"):
+            return self.decode(values).set_axis(series.index)  # an empty column has no dtype worth keeping
+        return fill_cells(series, empty, self._decoded(values[empty]))
 
-        declared = self.dtype == "category"
-        return cells.astype(pd.CategoricalDtype(list(self.labels), self.ordered) if declared else self.dtype)
+
+def fill_cells(series: "pd.Series", empty: np.ndarray, new: np.ndarray) -> "pd.Series":
+    """A copy of the series with `new` in its `empty` cells, rounded if it holds integers. All else stays as it is."""
+    import pandas as pd
+
+    if not empty.any():
+        return series
+    dtype, cells = series.dtype, series.astype(object).to_numpy(copy=True)
+    if isinstance(dtype, pd.CategoricalDtype):
+        dtype = series.cat.add_categories([x for x in pd.unique(new) if x not in dtype.categories]).dtype
+    elif dtype.kind in "iub" and new.dtype.kind == "f":
+        limits = np.iinfo(getattr(dtype, "numpy_dtype", np.int64) if dtype.kind != "b" else np.uint8)
+        new = np.array([min(max(round(x), limits.min), limits.max) for x in new.tolist()], object)
+    elif dtype.kind == "U" and new.dtype.kind == "f":  # numbers that are held as Arrow text
+        new = new.astype(str)
+    cells[empty] = new
+    return pd.Series(cells, series.index, object).astype(dtype)
+
+
+def _dtype_name(series: "pd.Series") -> str:
+    """The name of the series' dtype, or of a plain one where pandas could not read that name back."""
+    import pandas as pd
+
+    dtype = series.dtype.subtype if isinstance(series.dtype, pd.SparseDtype) else series.dtype
+    try:
+        pd.api.types.pandas_dtype(str(dtype))
+    except (TypeError, NotImplementedError):  # Arrow's dictionaries and decimals
+        return "object"
+    return str(dtype)
 
 
 def _cells(series: "pd.Series") -> "pd.Series":
-    """The column with the spaces around its text removed, and blank text as missing."""
-    if series.dtype.kind != "O" or series.dtype == "category":
+    """The column in a dense dtype, with the spaces around its text removed, and blank text as missing."""
+    import pandas as pd
+
+    if isinstance(series.dtype, pd.SparseDtype):
+        series = series.sparse.to_dense()
+    if series.dtype.kind == "f":  # Arrow tells NaN from null, and we do not
+        return pd.Series(series.to_numpy(np.float64, na_value=np.nan), series.index)
+    if series.dtype.kind not in "OU" or isinstance(series.dtype, pd.CategoricalDtype):
         return series
-    return series.astype(object).map(lambda cell: (cell.strip() or None) if isinstance(cell, str) else cell)
+    return series.astype(object).map(_cell)
+
+
+def _cell(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return cell.strip() or None
+    return float(cell) if isinstance(cell, Decimal) else cell
 
 
 def _refuse_ambiguous_text(name: Any, values: "pd.Series", labels: list[Any]) -> None:
@@ -178,20 +243,16 @@ class Schema:
     def decode(self, values: Tensor) -> "pd.DataFrame":
         import pandas as pd
 
-        matrix = values.detach().cpu().numpy()
+        matrix = values.detach().cpu().double().numpy()
         return pd.DataFrame(
             {column.name: column.decode(matrix[:, i]) for i, column in enumerate(self.columns)}
         )
 
     def fill(self, frame: "pd.DataFrame", values: Tensor) -> "pd.DataFrame":
         """A copy of `frame` whose empty cells are taken from `values`. All else stays as it is."""
-        filled, decoded = frame.copy(), self.decode(values)
-        for column in self.columns:
-            cells, empty = frame[column.name], _cells(frame[column.name]).isna().to_numpy()
-            if empty.any():
-                merged = cells.astype(object).mask(empty, decoded[column.name].to_numpy(object))
-                keeps_dtype = cells.dtype.kind == "f" and column.kind == "real"
-                filled[column.name] = merged.astype(cells.dtype) if keeps_dtype else column.typed(merged)
+        filled = frame.copy()
+        for column, unit in zip(self.columns, values.cpu().double().numpy().T):
+            filled[column.name] = column.fill(frame[column.name], unit)
         return filled
 
 

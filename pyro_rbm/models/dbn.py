@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._util.checks import positive_count
 from .._util.distributed import Ranks
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow
@@ -27,7 +28,9 @@ from .network import network
 from .rbm import RBM
 from .stack import Stack, ascend, descend
 
-_STARTING_ROWS = 2048
+_STARTING_ROWS = (
+    2048  # of the data, for chains to start from: more cover rarer modes, and take longer to pass up
+)
 
 
 class DBN(Module):
@@ -51,13 +54,15 @@ class DBN(Module):
             weight and hidden bias recognise. After `untie`, `recognition_weight_0` and so on recognise.
     """
 
+    @ordinary_torch(default_device=True)
     def __init__(self, layers: Sequence[LayerLike], name: str | None = None) -> None:
         super().__init__(name)
         if not isinstance(layers, Sequence) or len(layers) < 2:
             raise ValueError(
                 f"A DBN takes a list of two layers or more, as in [784, 500, 2000], not {layers!r}."
             )
-        built = [as_layer(layer) for layer in layers]
+        bottom = as_layer(layers[0])
+        built = [bottom, *(as_layer(layer, bottom.bias) for layer in layers[1:])]
         for layer in built[1:]:
             if type(layer) is not BernoulliLayer:
                 raise ValueError(f"A DBN's hidden layers are Bernoulli: pass a number of units, not {layer}.")
@@ -122,6 +127,7 @@ class DBN(Module):
         """Whether recognition uses the generative weights."""
         return "recognition_weight_0" not in (*self.leaves(), *self.priors())
 
+    @ordinary_torch()
     def untie(self) -> Self:
         """Give recognition weights of its own, which start as copies. `up_down` does this itself."""
         if self.tied:
@@ -188,11 +194,14 @@ class DBN(Module):
         states = [self.encode(data)]
         with self.plate(states[0]):
             for depth, rbm in enumerate(upward, 1):
-                states.append(pyro.sample(self._site(depth), rbm.hidden_given(states[-1])))
+                with ordinary_torch():
+                    conditional = rbm.hidden_given(states[-1])
+                states.append(pyro.sample(self._site(depth), conditional))
         return tuple(states[1:])
 
     # Generation and likelihood
 
+    @ordinary_torch()
     @torch.no_grad()
     def draws(self, count: int, sweeps: int | None, progress: bool, tempering: bool, data: Any) -> Tensor:
         """What `sample` does with a DBN: draws from the top RBM, each followed by one pass down."""
@@ -209,6 +218,7 @@ class DBN(Module):
             top = gibbs_draws(stack.top, count, sweeps, progress, tempering, starts)
         return descend(stack.generative, top, draw=True)[0]
 
+    @ordinary_torch()
     @torch.no_grad()
     def log_likelihood(
         self, data: Any, method: PartitionMethod = "auto", samples: int = 100, progress: bool = True
@@ -256,6 +266,7 @@ class DBN(Module):
 
         return self.decode(self._map(round_trip, data, upward[0].visible.size))
 
+    @ordinary_torch()
     def to_classifier(self, classes: int, dropout: float = 0.0, input_dropout: float = 0.0) -> nn.Sequential:
         """A plain torch network from rows to logits: a copy of `features`, and a new linear layer.
 
@@ -280,6 +291,7 @@ class DBN(Module):
             )
         return int(layer) % (count + 1)
 
+    @ordinary_torch()
     @torch.no_grad()
     def _map(self, function: Callable[[Tensor], Tensor], data: Any, width: int) -> Tensor:
         rows, like = self.rows(data, SOFT), self.rbms[0].weight

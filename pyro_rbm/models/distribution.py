@@ -1,7 +1,7 @@
 """The marginal p(v) of an RBM, as a Pyro distribution."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -14,12 +14,14 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .._util.distributed import local
+from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from .._util.randomness import seeded
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import SOFT, STRICT, Allow, as_values
-from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
+from ..layers import Layer, LayerLike, as_layer
 from ..partition.ais import AIS, annealed_log_partition
 from ..partition.exact import exact_draws, exact_log_partition, is_small
 from ..sampling.draws import gibbs_draws
@@ -62,18 +64,67 @@ def _estimated_log_partition(machine: Machine) -> float:
         return annealed_log_partition(machine, None, AIS()).value
 
 
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, *parameters: Tensor) -> Tensor:
-        return value.clone()
+@contextmanager
+def _untraced() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+class _Opaque(torch.autograd.Function):
+    """A function of a machine, as one operation on the machine's tensors.
+
+    The JIT's tracer would keep whatever Python or a compiled kernel had computed as a constant. It runs this afresh.
+    """
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> None:
-        raise RuntimeError(
-            "This RBM is too large for an exact log Z, so log_prob uses an estimate that has no gradient. "
-            "Train it with SVI(..., loss=ContrastiveDivergence()) or fit(), or freeze it with "
-            "rbm.requires_grad_(False)."
+    def forward(
+        ctx: Any, function: Callable[[Machine], Tensor], machine: Machine, *tensors: Tensor
+    ) -> Tensor:
+        ctx.leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        with torch.enable_grad(), _untraced():
+            ctx.result = function(machine.with_tensors(dict(zip(machine.tensors(), ctx.leaves))))
+            value = ctx.result.detach()
+        return value.clone()  # the tracer must see the output being made
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.result.requires_grad:
+            raise RuntimeError(
+                "This RBM is too large for an exact log Z, so log_prob uses an estimate that has no gradient. "
+                "Train it with SVI(..., loss=ContrastiveDivergence()) or fit(), or freeze it with "
+                "rbm.requires_grad_(False)."
+            )
+        return (
+            None,
+            None,
+            *torch.autograd.grad(ctx.result, ctx.leaves, upstream, True, materialize_grads=True),
         )
+
+
+def _log_partition(machine: Machine) -> Tensor:
+    if is_small(machine):
+        return exact_log_partition(machine)
+    if machine.batch_shape.numel() > 1:
+        raise ValueError(
+            "log_prob of a batch of large RBMs would need one annealing run for each of its "
+            f"{machine.batch_shape.numel()} members. Train with SVI(..., loss=ContrastiveDivergence()), "
+            "and score a single member with log_likelihood."
+        )
+    value = _estimated_log_partition(next(machine.detach().members()))
+    return machine.weight.new_full(machine.batch_shape, value, dtype=torch.float64)
+
+
+@torch.no_grad()
+def _draws(machine: Machine, count: int) -> Tensor:
+    """Shape (count, *batch, units), with the batch perhaps flattened."""
+    if is_small(machine):
+        return exact_draws(machine, count)
+    return torch.stack([gibbs_draws(member, count) for member in machine.detach().members()], 1)
 
 
 class RBMDistribution(TorchDistribution):
@@ -110,7 +161,7 @@ class RBMDistribution(TorchDistribution):
         temperature: float = 1.0,
         validate_args: bool | None = None,
     ) -> None:
-        self.visible, self.hidden, self.weight = as_layer(visible), as_layer(hidden), weight
+        self.visible, self.hidden, self.weight = as_layer(visible, weight), as_layer(hidden, weight), weight
         self.temperature = check_temperature(temperature)
         machine = Machine(self.visible, self.hidden, Dense(weight))
         machine.check_shapes()
@@ -125,7 +176,7 @@ class RBMDistribution(TorchDistribution):
 
     @constraints.dependent_property(event_dim=1)
     def support(self) -> Any:
-        if isinstance(self.visible, BernoulliLayer):
+        if self.visible.kernel == "bernoulli":
             return constraints.independent(constraints.boolean, 1)
         return self.visible.conditional(torch.zeros_like(self.visible.bias)).support
 
@@ -143,41 +194,41 @@ class RBMDistribution(TorchDistribution):
                 f"{name} is on {x.device}, but the model is on {self.weight.device}. Move one of them with .to()."
             )
         if self._inspected or self.weight.is_meta:
-            return torch.as_tensor(x).to(self.weight).nan_to_num()  # a kernel may be about to fill in NaN
+            return (
+                torch.as_tensor(x, device=self.weight.device).to(self.weight).nan_to_num()
+            )  # a kernel may be about to fill in NaN
         return as_values(x, layer, allow, name)
 
+    @ordinary_torch()
     def energy(self, v: Tensor, h: Tensor) -> Tensor:
         """$E(v, h)$, with shape `(...)`."""
         v, h = self._values(v, self.visible, "v"), self._values(h, self.hidden, "h")
         return self.temperature * self.machine.energy(v, h)
 
+    @ordinary_torch()
     def free_energy(self, v: Tensor) -> Tensor:
         r"""$F(v) = -T \log \sum_h \exp(-E(v, h) / T)$, with shape `(...)`."""
         return self.temperature * self.machine.free_energy(self._values(v, self.visible, "v"))
 
+    @ordinary_torch()
     def hidden_given(self, v: Tensor) -> TorchDistribution:
         r"""$p(h \mid v)$, whose event is the whole hidden layer."""
         conditional = self.machine.hidden_given(self._values(v, self.visible, "v"))
         return _tagged(conditional, (self, v)) if self._inspected else conditional
 
+    @ordinary_torch()
     def visible_given(self, h: Tensor) -> TorchDistribution:
         r"""$p(v \mid h)$, whose event is the whole visible layer."""
         return self.machine.visible_given(self._values(h, self.hidden, "h"))
 
+    @ordinary_torch()
     def log_partition(self) -> Tensor:
         """log Z in float64, with the parameters' batch shape."""
-        if is_small(self.machine):
+        if is_small(self.machine) and not torch.jit.is_tracing():
             return exact_log_partition(self.machine)
-        if self.machine.batch_shape.numel() > 1:
-            raise ValueError(
-                "log_prob of a batch of large RBMs would need one annealing run for each of its "
-                f"{self.machine.batch_shape.numel()} members. Train with SVI(..., loss=ContrastiveDivergence()), "
-                "and score a single member with log_likelihood."
-            )
-        value = _estimated_log_partition(next(self.machine.detach().members()))
-        estimate = self.weight.new_full(self.machine.batch_shape, value, dtype=torch.float64)
-        return _NoGradient.apply(estimate, *self.machine.tensors().values())
+        return _Opaque.apply(_log_partition, self.machine, *self.machine.tensors().values())
 
+    @ordinary_torch()
     def log_prob(self, value: Tensor) -> Tensor:
         score = -self.machine.free_energy(
             self._values(value, self.visible, "The value of an RBM site", STRICT)
@@ -186,6 +237,7 @@ class RBMDistribution(TorchDistribution):
         log_prob = (score.double() - normalizer).to(score.dtype)
         return log_prob.expand(torch.broadcast_shapes(score.shape, self.batch_shape))
 
+    @ordinary_torch()
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape, machine = torch.Size(sample_shape) + self.batch_shape, self.machine
@@ -194,11 +246,10 @@ class RBMDistribution(TorchDistribution):
         # Draw (copies, *members), then move each axis to where it belongs in `shape`.
         members = (1,) * (len(shape) - len(machine.batch_shape)) + tuple(machine.batch_shape)
         copies = [size // own for size, own in zip(shape, members)]
-        draws = exact_draws if is_small(machine) else _batched_gibbs_draws
-        v = draws(machine, math.prod(copies)).reshape(*copies, *members, -1)
+        count = int(math.prod(copies))
+        size = 3 * int(shape.numel()) * self.visible.width * self.weight.element_size()
+        require_memory(size, self.weight.device, f"Draws of shape {tuple(shape)}", "Ask for fewer at a time.")
+        v = _Opaque.apply(lambda m: _draws(m, count), machine, *machine.detach().tensors().values())
+        v = v.reshape(*copies, *members, -1)
         order = [axis + half for axis in range(len(shape)) for half in (0, len(shape))]
         return v.permute(*order, -1).reshape(*shape, -1)
-
-
-def _batched_gibbs_draws(machine: Machine, count: int) -> Tensor:
-    return torch.stack([gibbs_draws(member, count) for member in machine.detach().members()], 1)

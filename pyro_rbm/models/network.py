@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._util.memory import require_memory
 from ..core.machine import Machine
 from ..layers import BernoulliLayer, Layer, SpinLayer
 
@@ -40,6 +41,8 @@ def network(machines: Sequence[Machine], classes: int, dropout: float, input_dro
         if not 0 <= rate < 1:
             raise ValueError(f"{name} is the share of units to drop, from 0 to below 1, not {rate!r}.")
     like, net = machines[0].weight, nn.Sequential()
+    size = classes * machines[-1].hidden.size * like.element_size()
+    require_memory(size, like.device, f"A layer of {classes:,} logits", "Use fewer classes.")
     origin = torch.zeros_like(machines[0].visible.bias)
     if type(machines[0].visible) not in (BernoulliLayer, SpinLayer):
         net.append(statistic := Statistic(machines[0]))
@@ -48,8 +51,8 @@ def network(machines: Sequence[Machine], classes: int, dropout: float, input_dro
         net.append(nn.Dropout(input_dropout))
     for machine in machines:
         linear = nn.Linear(machine.visible.width, machine.hidden.size, device=like.device, dtype=like.dtype)
-        linear.weight.copy_(machine.weight.T)
-        linear.bias.copy_(machine.hidden.bias + origin @ machine.weight)
+        linear.weight.copy_(machine.weights.matrix().T)
+        linear.bias.copy_(machine.hidden.bias + machine.weights.upward(origin))
         net.extend([linear, nn.Sigmoid(), *([nn.Dropout(dropout)] if dropout else [])])
         origin = torch.zeros_like(linear.bias)
     return net.append(nn.Linear(len(origin), classes, device=like.device, dtype=like.dtype)).eval()

@@ -16,7 +16,7 @@ from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
-from ..data.inspection import are_probabilities
+from ..data.inspection import are_probabilities, needs_float64, require_resolved
 from ..data.rows import Rows
 from ..data.tables import MAX_CATEGORIES, Schema
 from ..layers import BernoulliLayer, GaussianLayer, Layer, LayerLike, as_layer
@@ -56,15 +56,14 @@ class RBM(Module):
         self, visible: LayerLike, hidden: LayerLike, temperature: float = 1.0, name: str | None = None
     ) -> None:
         super().__init__(name)
-        self._visible, self._hidden = (as_layer(layer).map(Tensor.detach) for layer in (visible, hidden))
+        self._visible = as_layer(visible).map(Tensor.detach)
+        self._hidden = as_layer(hidden, self._visible.bias).map(Tensor.detach)
         self.temperature = check_temperature(temperature)
         self.schema: Schema | None = None
         shape, like = (self._visible.width, self._hidden.width), self._visible.bias
         size = 2 * shape[0] * shape[1] * like.element_size()
         require_memory(size, like.device, f"A {shape[0]:,} × {shape[1]:,} weight", "Use smaller layers.")
-        spread = min(
-            _INITIAL_WEIGHT, 0.25 / max(shape) ** 0.5
-        )  # which keeps a Gaussian-Gaussian model proper
+        spread = min(_INITIAL_WEIGHT, 0.25 / max(shape) ** 0.5)  # keeps a Gaussian-Gaussian model proper
         self.hold("weight", like.new_empty(shape).normal_(0, spread))
         self.own("visible", self._visible)
         self.own("hidden", self._hidden.map(lambda tensor: tensor.to(like)))
@@ -107,20 +106,25 @@ class RBM(Module):
 
         In a DataFrame, a column of numbers becomes a Gaussian unit, a boolean, 0/1 or two-valued text column
         a Bernoulli unit, and other text a categorical unit. The model then takes and returns DataFrames.
-        An array gets Bernoulli units if it lies in [0, 1], and Gaussian units otherwise.
+        An array gets Bernoulli units if it holds bits or grey levels, and Gaussian units otherwise. The model is
+        float64 if float32 would blur a column, as it does epoch seconds.
 
         >>> import pandas as pd
         >>> RBM.for_data(pd.DataFrame({"mass": [3.7, 5.0, None], "isle": ["a", "b", "c"]}), 4).visible
         MixedLayer([GaussianLayer(1), CategoricalLayer(1, 3)])
         """
-        if is_frame(data):
-            schema = Schema.of(data, max_categories)
-            rbm = cls(schema.layer(), hidden, **options)
-            rbm.schema = schema
-            return rbm
-        rows = Rows.of_numbers(data)
-        size = rows.layer.size
-        return cls(size if are_probabilities(rows.source) else GaussianLayer(size), hidden, **options)
+        schema = Schema.of(data, max_categories) if is_frame(data) else None
+        if schema:
+            visible, measurements = schema.layer(), torch.from_numpy(schema.encode(data))
+        else:
+            rows = Rows.of_numbers(data)
+            family = BernoulliLayer if are_probabilities(rows.source) else GaussianLayer
+            visible, measurements = family(rows.layer.size), rows.overview()
+        if visible.continuous_rows and needs_float64(measurements):
+            visible = visible.map(Tensor.double)
+        rbm = cls(visible, hidden, **options)
+        rbm.schema = schema
+        return rbm
 
     def config(self) -> dict[str, Any]:
         columns = [asdict(column) for column in self.schema.columns] if self.schema else None
@@ -152,6 +156,11 @@ class RBM(Module):
             return RBMDistribution(self.visible, self.hidden, self.weight, self.temperature)
 
     def _untempered(self) -> Machine:
+        if self.priors() and not self._pyro_context.active:
+            raise ValueError(
+                f"This RBM's {self.priors()[0]} has a prior, and this call needs a value for it. Set it to a tensor, "
+                "or use the model through Pyro: Predictive, NUTS, or SVI(..., loss=ContrastiveDivergence())."
+            )
         return Machine(self.visible, self.hidden, Dense(self.weight)).detach()
 
     def machine(self) -> Machine:
@@ -227,6 +236,7 @@ class RBM(Module):
             v = pyro.sample(self.site("v"), rbm) if observed is None else observed
             return pyro.sample(self.site("h"), rbm.hidden_given(v))
 
+    @ordinary_torch()
     def _observed(self, data: Any) -> Tensor | None:
         return None if data is None else self.encode(data, ANYTHING)
 
@@ -267,11 +277,12 @@ class RBM(Module):
 
     def rows(self, data: Any, allow: Allow = STRICT, name: str = "data") -> Rows:
         """`data` as rows of visible values that are read a batch at a time."""
-        return (
-            data
-            if isinstance(data, Rows)
-            else Rows(self._unframed(data), self._template(), allow, name, self._columns())
-        )
+        if isinstance(data, Rows):
+            return data
+        rows = Rows(self._unframed(data), self._template(), allow, name, self._columns())
+        if not (self.schema and self.initialized):  # a table's model was given a dtype that suits it
+            require_resolved(rows, lambda: self.visible if self.initialized else None)
+        return rows
 
     def decode(self, v: Tensor) -> Any:
         """Rows of visible values as a DataFrame if the model was built for one, and unchanged otherwise."""

@@ -12,7 +12,6 @@ from .._util.memory import require_memory
 from .._util.progress import progress_bar
 from .._util.randomness import derive, seeded
 from ..core.machine import Machine
-from ..core.weights import Dense
 from ..data.arrays import SOFT
 from ..data.rows import CHUNK, Rows
 from ..layers import Layer
@@ -27,16 +26,11 @@ def log_conditional(layer: Layer, x: Tensor, field: Tensor) -> Tensor:
     return (field * layer.statistic(x)).sum(-1) - layer.energy(x) - layer.log_normalizer(field)
 
 
-def field_above(machine: Machine, v: Tensor) -> Tensor:
-    """`machine.hidden_field` of a matrix of rows, by the back end's product."""
-    return backends.accelerated(machine).hidden_field(v)
-
-
 def ascend(machines: Sequence[Machine], v: Tensor, draw: bool) -> list[Tensor]:
     """`v` and each layer above it, as draws or as means."""
     states = [v]
     for machine in machines:
-        field = field_above(machine, states[-1])
+        field = backends.accelerated(machine).hidden_field(states[-1])
         states.append(machine.hidden.draw(field) if draw else machine.hidden.mean(field))
     return states
 
@@ -58,7 +52,7 @@ class Upward(Rows):
         self.source, self.layer, self.allow, self.name = below.source, machines[-1].hidden, SOFT, below.name
 
     def chunk(self, start: int, stop: int) -> Tensor:
-        # The same draws at every pass, by which checkpoints and ranks know the data. `take` draws afresh.
+        # Every pass makes the same draws, so that checkpoints and ranks recognise the data. `take` draws afresh.
         step = max(CHUNK // max(machine.visible.width for machine in self.machines), 1)
         with seeded(derive(start), self.layer.bias.device):
             pieces = (self.below.chunk(first, min(first + step, stop)) for first in range(start, stop, step))
@@ -102,9 +96,9 @@ class Stack:
 
     def bound(self, rows: Rows, log_partition: Estimate, samples: int, progress: bool = False) -> Estimate:
         """The mean importance-weighted bound, at the high end of log Z."""
-        drawn = max(samples, 2)  # the noise of one draw shows only beside another
+        drawn = max(samples, 2)  # a variance needs two draws
         require_memory(64 * drawn, self.top.weight.device, f"{samples:,} samples a row", "Ask for fewer.")
-        at_once = max(CHUNK // max(max(m.weight.shape) for m in (*self.generative, self.top)), 1)
+        at_once = max(CHUNK // max(max(m.weights.shape) for m in (*self.generative, self.top)), 1)
         parts = [min(at_once, drawn - done) for done in range(0, drawn, at_once)]
         total = variance = 0.0
         with progress_bar(len(rows), "Weighing", "rows", progress) as bar:
@@ -119,11 +113,11 @@ class Stack:
 
 
 def _transposed(machine: Machine) -> Machine:
-    return Machine(machine.hidden, machine.visible, Dense(machine.weight.T.contiguous()))
+    return machine.transposed().map(Tensor.contiguous)
 
 
 def _field(machine: Machine, x: Tensor) -> Tensor:
-    return field_above(machine, x.flatten(0, 1)).unflatten(0, x.shape[:2])
+    return backends.accelerated(machine).hidden_field(x.flatten(0, 1)).unflatten(0, x.shape[:2])
 
 
 def _jackknife(log_weights: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,17 +14,22 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from .._util.hashing import digest
+from .._util.modes import ordinary_torch
 from ..layers import Layer
 from .module import Module
 from .rbm import RBM
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = "pyro_rbm"
+_CHECKSUM = "pyro_rbm_sha256"
 _EXTRA = "extra/"  # the prefix of a checkpoint's own tensors
 
 
 @dataclass(frozen=True)
 class Contents:
+    """What a file holds."""
+
     model: Any
     notes: Any  # a checkpoint's JSON, or None
     extras: dict[str, Tensor]
@@ -60,40 +66,68 @@ def require_folder(path: Path) -> None:
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    model, target = contents.model, Path(path).resolve()
-    require_folder(target)
-    if model._pyro_samples or model._pyro_params:
-        raise ValueError(
-            "This model has PyroSample or PyroParam attributes, which a file cannot hold. Set them to tensors."
-        )
-    kind = next(cls for cls in type(model).__mro__ if Module in cls.__bases__).__name__
-    header = {"format": FORMAT, "kind": kind, "config": model.config(), "notes": contents.notes}
-    header["initialized"] = [rbm.initialized for rbm in _rbms(model)]
-    tensors = {**model.state_dict(), **{_EXTRA + name: value for name, value in contents.extras.items()}}
-    payload = safetensors.torch.save(
-        {
-            name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for name, value in tensors.items()
-        },
-        {_HEADER: json.dumps(header, default=_to_json)},
+    model = contents.model
+    for rbm in (model, *_rbms(model)):
+        if special := rbm.priors() + sorted(rbm._pyro_params):
+            raise ValueError(
+                f"This model's {special[0]} is a PyroSample or a PyroParam, which a file cannot hold. Save "
+                "RBM.from_machine(rbm.machine()), or set it to a torch.nn.Parameter."
+            )
+    header = {
+        "format": FORMAT,
+        "kind": next(cls for cls in type(model).__mro__ if Module in cls.__bases__).__name__,
+        "config": model.config(),
+        "initialized": [rbm.initialized for rbm in _rbms(model)],
+        "notes": contents.notes,
+    }
+    named = {**model.state_dict(), **{_EXTRA + name: value for name, value in contents.extras.items()}}
+    tensors = {
+        name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in named.items()
+    }
+    text = json.dumps(header, default=_to_json)
+    _replace(
+        Path(path).resolve(),
+        safetensors.torch.save(tensors, {_HEADER: text, _CHECKSUM: digest(tensors, text)}),
     )
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+
+
+def _replace(target: Path, payload: bytes) -> None:
+    """Write a draft beside the target and rename it. Nobody can read the draft who could not read the target."""
+    require_folder(target)
+    old = target.stat() if target.exists() else None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise ValueError(f"Cannot write {target}: it is a folder or a device. Give the path of a file.")
+    draft, mode = target.with_name(f".{uuid.uuid4().hex}.draft"), old.st_mode & 0o600 if old else 0o666
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(payload)
             file.flush()
             os.fsync(file.fileno())
+        if old:
+            _copy_access(old, draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def _copy_access(old: os.stat_result, draft: Path) -> None:
+    mode, new = stat.S_IMODE(old.st_mode), draft.stat()
+    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+        try:
+            os.chown(draft, old.st_uid if new.st_uid == 0 else -1, old.st_gid)
+        except PermissionError:  # the old group's rights must not pass to ours
+            mode &= ~stat.S_IRWXG
+    draft.chmod(mode)
+
+
+@ordinary_torch()
 def read(path: str | os.PathLike[str]) -> Contents:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_HEADER)
+            metadata = file.metadata() or {}
+            text = metadata.get(_HEADER)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()} if text else {}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(
@@ -110,6 +144,8 @@ def read(path: str | os.PathLike[str]) -> Contents:
             raise ValueError(
                 f"{path} has format {version}, and this pyro_rbm reads up to {FORMAT}. Upgrade pyro_rbm."
             )
+        if (version > 1 or _CHECKSUM in metadata) and metadata.get(_CHECKSUM) != digest(tensors, text):
+            raise ValueError(f"{path} is damaged: it does not match its checksum. Copy it again.")
         header = json.loads(text, object_hook=_from_json)
         extras = {
             name.removeprefix(_EXTRA): tensors.pop(name) for name in list(tensors) if name.startswith(_EXTRA)

@@ -68,7 +68,8 @@ def results(data):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_the_same_data_gives_the_same_result(form):
-    assert all(map(torch.equal, results(FORMS[form](BITS)), results(torch.tensor(BITS).float())))
+    # Not bit for bit: a product with a strided matrix adds its terms in another order.
+    torch.testing.assert_close(results(FORMS[form](BITS)), results(torch.tensor(BITS).float()))
 
 
 @pytest.mark.parametrize("call", [fit, gibbs, log_likelihood, impute])

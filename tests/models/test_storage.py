@@ -10,7 +10,7 @@ import torch
 from custom import BinomialLayer
 from oracle import FAMILIES, random_rbm
 
-from pyro_rbm import RBM, GaussianLayer, load, log_partition, sample, save
+from pyro_rbm import RBM, GaussianLayer, impute, load, log_likelihood, log_partition, sample, save
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.safetensors"
 
@@ -62,6 +62,28 @@ def test_a_file_of_format_one_opens():
     )
 
 
+def test_trained_models_of_format_one_behave_as_they_did():
+    rbm, table, dbn = (load(FIXTURE.with_stem(f"format-1-{kind}")) for kind in ("rbm", "table", "dbn"))
+    frame = pd.DataFrame({"year": [2007, 2008, 2009, 2008] * 5, "dose": 0.5, "kind": list("abcab") * 4})
+    # The figures are those of the release that wrote the files.
+    assert log_likelihood(rbm, [[1, 1, 0, 0]]).value == pytest.approx(-2.7051676)
+    assert log_likelihood(table, frame).value == pytest.approx(-2.0455862)
+    assert impute(table, frame.head(1).assign(year=None)).year[0] == pytest.approx(2008.0082)
+    assert dbn.features([[1, 1, 0, 0]], 1)[0].tolist() == pytest.approx([0.3711365, 0.7468174, 0.9671112])
+    assert [model.initialized for model in (rbm, table, *dbn.rbms)] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o400])
+def test_saving_over_a_file_keeps_its_permissions(mode, path, monkeypatch):
+    path.touch()
+    path.chmod(mode)
+    drafts = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: drafts.append(os.fstat(descriptor).st_mode & 0o777))
+    save(RBM(3, 2), path)
+    assert path.stat().st_mode & 0o777 == mode
+    assert drafts[0] & ~mode == 0
+
+
 def rewritten(path, **changes):
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["pyro_rbm"]) | changes
@@ -77,10 +99,15 @@ def rewritten(path, **changes):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: torch.save({"weight": torch.ones(2)}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"w": torch.ones(2)}, path), "did not write"),
-        (lambda path: rewritten(path, format=2), "format 2.*Upgrade"),
-        (lambda path: rewritten(path, config={}), "damaged"),
+        (lambda path: rewritten(path, format=3), "format 3.*Upgrade"),
+        (lambda path: rewritten(path, format=1, config={}), "damaged"),
+        (rewritten, "checksum"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4] + bytes(4)), "checksum"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b" 1.0", b" 2.0", 1)), "checksum"),
         (
-            lambda path: rewritten(path, config={"visible": {"layer": "Odd", "args": [], "kwargs": {}}}),
+            lambda path: rewritten(
+                path, format=1, config={"visible": {"layer": "Odd", "args": [], "kwargs": {}}}
+            ),
             "Odd. Define",
         ),
         (Path.unlink, "no file"),
