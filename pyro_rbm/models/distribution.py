@@ -249,7 +249,10 @@ class RBMDistribution(TorchDistribution):
         count = int(math.prod(copies))
         size = 3 * int(shape.numel()) * self.visible.width * self.weight.element_size()
         require_memory(size, self.weight.device, f"Draws of shape {tuple(shape)}", "Ask for fewer at a time.")
-        v = _Opaque.apply(lambda m: _draws(m, count), machine, *machine.detach().tensors().values())
+        if torch.jit.is_tracing():
+            v = _Opaque.apply(lambda m: _draws(m, count), machine, *machine.detach().tensors().values())
+        else:
+            v = _draws(machine, count)
         v = v.reshape(*copies, *members, -1)
         order = [axis + half for axis in range(len(shape)) for half in (0, len(shape))]
         return v.permute(*order, -1).reshape(*shape, -1)
