@@ -8,6 +8,8 @@ from ._util.distributed import local
 from .api import fit, gibbs, log_likelihood, log_partition, pseudo_log_likelihood, sample
 from .backends import use_backend
 from .diagnostics.bridge import to_arviz
+from .diagnostics.compare import compare
+from .diagnostics.comparison import Comparison
 from .diagnostics.coupling import CouplingBound, coupling_bound
 from .diagnostics.diagnose import diagnose
 from .diagnostics.report import Report
@@ -42,6 +44,7 @@ __all__ = [
     "CD",
     "CategoricalLayer",
     "ClassifierOptions",
+    "Comparison",
     "ContrastiveDivergence",
     "CouplingBound",
     "DBN",
@@ -64,6 +67,7 @@ __all__ = [
     "Tempered",
     "VectorizedMCMC",
     "classify",
+    "compare",
     "coupling_bound",
     "datasets",
     "diagnose",

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..mcmc.result import Group, MCMCResult
 from ..mcmc.site_series import Functions
 from ..sampling.convergence import FEWEST_DRAWS
 from .runs import run_of
 
 _RANKED = 2**18  # draws of one series that ArviZ sorts
+_SMALL = 100  # category numbers that leave room in a signed byte for a histogram's edges
 _STAT_DIMENSIONS = {"swap_rate": ["rung_pair"], "beta": ["rung"]}
 
 
@@ -45,6 +47,8 @@ def _dataset(
         if name in arrays or run.first(group, name) > start:
             continue
         values, label = _array(run.joined(group, name, start, stop, compact)), name.replace("/", "_")
+        if values.dtype == np.uint8:  # some of ArviZ's plots refuse unsigned numbers
+            values = values.view(np.int8) if values.max() < _SMALL else values.astype(np.int16)
         dimensions = [f"{label}_dim_{axis}" for axis in range(values.ndim - 2)]
         if group == "stats":
             dimensions = _STAT_DIMENSIONS.get(name, dimensions)
@@ -60,6 +64,7 @@ def _dataset(
     return xarray.Dataset(arrays, coordinates, attributes)
 
 
+@ordinary_torch(default_device=True)
 def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = False) -> Any:
     """The draws in the installed ArviZ's container: `InferenceData` in 0.23, and a `DataTree` in 1.x.
 
@@ -79,7 +84,7 @@ def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = Fals
     Args:
         mcmc: A `VectorizedMCMC` or a `pyro.infer.MCMC` that has been run.
         series: Further series by name, each a function from a dict of sites to one number for each draw.
-        compact: Keep binary draws as bytes, in a quarter of the memory. Beware that arithmetic on them wraps.
+        compact: Keep binary draws as signed bytes, in a quarter of the memory. Beware that arithmetic on them wraps.
     """
     import xarray
 
@@ -95,22 +100,23 @@ def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = Fals
         if variables and stop > start
     }
     groups["constant_data"] = xarray.Dataset(
-        {"superchain": ("chain", run.superchains.numpy().copy())}, {"chain": np.arange(run.chains)}
+        {"superchain": ("chain", _array(run.superchains).copy())}, {"chain": np.arange(run.chains)}
     )
     return _arviz().InferenceData(**groups) if _is_legacy() else xarray.DataTree.from_dict(groups)
 
 
-def rhat_and_ess(values: Tensor) -> tuple[float, float]:
-    """ArviZ's rank R-hat and bulk ESS of a (chain, draw) series, or NaN where they are undefined.
-
-    Of a very large run they see evenly spaced chains, and the ESS is scaled to all of them.
-    """
+def rank_rhat(values: Tensor) -> float:
+    """ArviZ's rank R-hat of a (chain, draw) series, or NaN. Of a very large run it sees evenly spaced chains."""
     some = _array(values[:: min(-(-values.numel() // _RANKED), max(len(values) // 16, 1))].double())
-    if some.shape[1] < FEWEST_DRAWS or not np.isfinite(some).all() or some.min() == some.max():
-        return math.nan, math.nan
+    if (
+        len(some) < 2
+        or some.shape[1] < FEWEST_DRAWS
+        or not np.isfinite(some).all()
+        or some.min() == some.max()
+    ):
+        return math.nan
     with np.errstate(all="ignore"):
-        rhat = float(_arviz().rhat(some)) if len(some) > 1 else math.nan
-        return rhat, float(_arviz().ess(some)) * len(values) / len(some)
+        return float(_arviz().rhat(some))
 
 
 def plot_ranks(values: Tensor, axes: Any) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._util.checks import positive_count
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from .._util.progress import progress_bar
 from ..core.machine import Machine
 from ..data.arrays import as_values
@@ -40,8 +41,11 @@ class CouplingBound:
         """Whether every pair met. If not, there is no bound."""
         return bool(self.meeting_times.isfinite().all())
 
+    @ordinary_torch()
     def total_variation(self, sweeps: int) -> Tensor:
         """(sweeps + 1,) the estimated bound at the start and after each sweep: 1 unless all pairs met."""
+        size = 32 * positive_count(sweeps, "sweeps", minimum=0)
+        require_memory(size, torch.device("cpu"), f"The bounds for {sweeps:,} sweeps", "Ask for fewer.")
         if not self.met:
             return torch.ones(sweeps + 1, dtype=torch.float64)
         times, counts = self.meeting_times.unique(return_counts=True)
@@ -112,6 +116,7 @@ def _meeting_times(machine: Machine, v: Tensor, budget: int, progress: bool) -> 
     return times.cpu()
 
 
+@ordinary_torch()
 def coupling_bound(
     model: RBM | RBMDistribution,
     start: Any = None,
@@ -138,7 +143,7 @@ def coupling_bound(
     """
     machine, pairs = machine_of(model), positive_count(pairs, "pairs")
     lag, max_sweeps = positive_count(lag, "lag"), positive_count(max_sweeps, "max_sweeps")
-    size = 16 * pairs * sum(machine.weight.shape) * machine.weight.element_size()
+    size = 16 * pairs * sum(machine.weights.shape) * machine.weight.element_size()
     require_memory(size, machine.weight.device, f"{pairs:,} pairs of chains", "Use fewer.")
     if start is None:
         v = dispersed(machine, 2 * pairs)[torch.randperm(2 * pairs)]

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..mcmc.result import MCMCResult, same_starts
 from ..mcmc.site_series import Functions, stacked
 from ..sampling.burn_in import BurnIn, burn_in_length
-from ..sampling.convergence import FEWEST_DRAWS, Findings, examine
+from ..sampling.convergence import FEWEST_DRAWS, Findings, effective_sample_size, examine
 from . import wording
-from .bridge import rhat_and_ess
+from .bridge import rank_rhat
 from .fresh_chains import needs_fresh_chains, run_fresh_chains
 from .report import Report, SeriesReport
 from .runs import run_of
@@ -21,11 +22,12 @@ _APART = 0.5  # a correlation across the run above which chains are taken to sit
 _UNCHECKED_CHAINS = 4
 
 
+@ordinary_torch(default_device=True)
 def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = True) -> Report:
     """Say whether the chains have mixed, how many sweeps of burn-in they need, and what to do now.
 
-    The verdict rests on a few series that expose slow modes, on every single unit that was kept, and, unless
-    the run had many dispersed starts of its own, on fresh chains that this call runs. It leaves the run and
+    The verdict rests on a few series that expose slow modes, on every single unit that was kept, and on fresh
+    chains that this call runs, unless the run's own starts were as widely spread. It leaves the run and
     Pyro's random numbers as they were.
 
     >>> from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC
@@ -125,13 +127,12 @@ def _began_together(mcmc: Any) -> bool:
 
 
 def _row(values: Tensor, findings: Findings, column: int, run: MCMCResult) -> SeriesReport:
-    rhat, ess = rhat_and_ess(values)
     return SeriesReport(
         mean=float(values.double().mean()),
         sd=float(values.double().std(correction=0)),
-        rhat=rhat,
+        rhat=rank_rhat(values),
         nested_rhat=float(findings.nested_rhat[column]),
-        ess=ess,
+        ess=float(effective_sample_size(stacked({"": values}))),
         time=float(findings.time[column]) * run.sweeps,
         failed=tuple(check for check, failed in findings.failures.items() if failed[column]),
     )

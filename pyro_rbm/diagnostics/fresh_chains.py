@@ -93,7 +93,7 @@ def run_fresh_chains(
         pyro.validation_enabled(False),
         progress_bar(None, "Checking from dispersed starts", "draws", progress) as bar,
     ):
-        superchains = torch.arange(chains) // superchain_size(chains)
+        superchains = torch.arange(chains, device="cpu") // superchain_size(chains)
         sampler, names = kernel.sampler(_starts(kernel, superchains)), list[str]()
 
         def advance(steps: int) -> Tensor:

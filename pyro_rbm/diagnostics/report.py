@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from html import escape
 from typing import NamedTuple
@@ -10,8 +11,52 @@ _WIDTH = 100
 _HEADER = ("series", "mean", "sd", "R-hat", "nested R-hat", "ESS", "tau (sweeps)", "failed checks")
 
 
+class Printable(ABC):
+    """A verdict for a terminal and for a notebook: a headline, labelled sentences and tables."""
+
+    @property
+    @abstractmethod
+    def headline(self) -> str: ...
+
+    @abstractmethod
+    def _lines(self) -> list[tuple[str, str]]: ...
+
+    @abstractmethod
+    def _tables(self) -> list[list[list[str]]]:
+        """Rows of cells, the header first."""
+
+    def __repr__(self) -> str:
+        text = [self.headline, ""]
+        for label, line in self._lines():
+            text.append(
+                textwrap.fill(line, _WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11)
+            )
+        for rows in self._tables():
+            first, *widths = (max(map(len, column)) for column in zip(*rows))
+            text.append("")
+            text += [
+                "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+                for name, *cells in rows
+            ]
+        return "\n".join(text)
+
+    def _repr_html_(self) -> str:
+        left = ' style="text-align: left"'
+        tables = [[f"<th{left}>{label}</th><td{left}>{escape(x)}</td>" for label, x in self._lines()]]
+        for rows in self._tables():
+            tags = ["th", *["td"] * len(rows)]
+            tables.append(
+                ["".join(f"<{tag}>{escape(x)}</{tag}>" for x in row) for row, tag in zip(rows, tags)]
+            )
+        body = "".join(f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>" for rows in tables)
+        return (
+            f'<div style="border-left: 4px solid {"#2e8540" if self else "#d1495b"}; padding-left: 1em">'
+            f"<p><strong>{escape(self.headline)}</strong></p>{body}</div>"
+        )
+
+
 class SeriesReport(NamedTuple):
-    """One series over the kept draws. `rhat` and `ess` are ArviZ's, and `time` is in sweeps."""
+    """One series over the kept draws. `rhat` is ArviZ's, `ess` is that of `summary()`, and `time` is in sweeps."""
 
     mean: float
     sd: float
@@ -29,7 +74,7 @@ class SeriesReport(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Printable):
     """The verdict of `diagnose`. Print it, or show it in a notebook. It is true only if `converged`.
 
     Attributes:
@@ -67,12 +112,8 @@ class Report:
 
     def _lines(self) -> list[tuple[str, str]]:
         lines = [("Problem", problem) for problem in self.problems]
-        lines.append(
-            (
-                "Burn-in",
-                "not known from this run" if self.burn_in is None else f"about {sweeps(self.burn_in)}",
-            )
-        )
+        burn_in = "not known from this run" if self.burn_in is None else f"about {sweeps(self.burn_in)}"
+        lines.append(("Burn-in", burn_in))
         if self.autocorrelation_time is not None:
             bound = "about" if self.burn_in is not None or self.converged else "at least"
             lines.append(
@@ -80,45 +121,9 @@ class Report:
             )
         return [*lines, *(("Note", note) for note in self.notes), ("Next", self.advice)]
 
-    def _table(self) -> list[list[str]]:
-        return (
-            [list(_HEADER), *([name, *row.cells()] for name, row in self.series.items())]
-            if self.series
-            else []
-        )
-
-    def __repr__(self) -> str:
-        text = [self.headline, ""]
-        for label, line in self._lines():
-            text.append(
-                textwrap.fill(line, _WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11)
-            )
-        rows = self._table()
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        text += [""] * bool(rows)
-        for name, *numbers, failed in rows:
-            cells = [
-                name.ljust(widths[0]),
-                *(x.rjust(width) for x, width in zip(numbers, widths[1:])),
-                failed,
-            ]
-            text.append("  " + "  ".join(cells).rstrip())
-        return "\n".join(text)
-
-    def _repr_html_(self) -> str:
-        left = ' style="text-align: left"'
-        lines = "".join(
-            f"<tr><th{left}>{label}</th><td{left}>{escape(x)}</td></tr>" for label, x in self._lines()
-        )
-        rows = "".join(
-            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-            for row, tag in zip(self._table(), ["th", *["td"] * len(self.series)])
-        )
-        colour = "#2e8540" if self.converged else "#d1495b"
-        return (
-            f'<div style="border-left: 4px solid {colour}; padding-left: 1em">'
-            f"<p><strong>{escape(self.headline)}</strong></p><table>{lines}</table><table>{rows}</table></div>"
-        )
+    def _tables(self) -> list[list[list[str]]]:
+        rows = [[name, *row.cells()] for name, row in self.series.items()]
+        return [[list(_HEADER), *rows]] if rows else []
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._util.modes import ordinary_torch
 from ..sampling.convergence import FEWEST_DRAWS, nested
 
 
@@ -15,6 +16,7 @@ def _normal_scores(values: np.ndarray) -> np.ndarray:
     return special.ndtri((stats.rankdata(values).reshape(values.shape) - 3 / 8) / (values.size + 1 / 4))
 
 
+@ordinary_torch()
 def nested_rhat(draws: Any, superchains: Any, rank: bool = True) -> float:
     r"""Nested $\hat R$ (Margossian et al. 2024), which judges many short chains.
 

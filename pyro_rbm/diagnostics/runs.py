@@ -10,6 +10,7 @@ from pyro.infer import MCMC
 from torch import Tensor
 
 from .. import backends
+from .._util.modes import ordinary_torch
 from ..layers import Layer
 from ..mcmc.machine_sampler import series_of, tiled
 from ..mcmc.result import MCMCResult
@@ -72,7 +73,9 @@ def _stock_run(mcmc: Any) -> MCMCResult:
         stats["diverging"] = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool)
         for chain, found in enumerate(mcmc._diagnostics):
             stats["diverging"][chain, found["divergences"]] = True
-    run = MCMCResult(kernel, sites, torch.arange(mcmc.num_chains), dispersed=False, dropped=mcmc.warmup_steps)
+    run = MCMCResult(
+        kernel, sites, torch.arange(mcmc.num_chains, device="cpu"), dispersed=False, dropped=mcmc.warmup_steps
+    )
     run.add(mcmc.num_samples, Draws(samples, series, stats), warmup=False)
     return run
 
@@ -98,6 +101,7 @@ def layer_values(target: Target, sites: dict[str, Tensor]) -> tuple[Tensor, Tens
     return v, drawn(1, machine.hidden, machine.hidden_field(v)) if h is None else h
 
 
+@ordinary_torch()
 def _machine_series(target: Target, samples: dict[str, Tensor]) -> dict[str, Tensor]:
     """The series that a `MachineSampler` would have recorded."""
     chains, count = next(iter(samples.values())).shape[:2]

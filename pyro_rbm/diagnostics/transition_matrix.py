@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._util.checks import positive_count
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..data.rows import Rows
 from ..layers import Layer
@@ -82,6 +83,7 @@ class ExactMixing:
         index = (digits * (levels.cumprod(0) // levels)).sum(1)
         return torch.bincount(index, minlength=len(self.states)).to(self.stationary) / len(index)
 
+    @ordinary_torch()
     def laws(self, sweeps: int, start: Any = None) -> Tensor:
         """(sweeps + 1, states) the law of v at the start and after each sweep.
 
@@ -104,6 +106,7 @@ class ExactMixing:
         """(sweeps + 1,) the distance from $p(v)$ at the start and after each sweep. It never rises."""
         return self.distance(self.laws(sweeps, start))
 
+    @ordinary_torch()
     def mixing_time(self, start: Any = None, distance: float = 0.05) -> float:
         """The first sweep at which the distance is below `distance`: infinity if float64 cannot find it."""
         if not 0 < distance < 1:
@@ -132,6 +135,7 @@ class ExactMixing:
         return sweeps
 
 
+@ordinary_torch()
 def exact_mixing(model: RBM | RBMDistribution) -> ExactMixing:
     """The exact transition matrix, spectral gap and distance to equilibrium of a small, discrete model.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..backends.reference import ReferenceChains
 from ..mcmc.machine_sampler import tiled
 from ..mcmc.result import MCMCResult
@@ -70,6 +71,7 @@ def _changes(run: MCMCResult, target: Target) -> tuple[dict[str, Tensor], int]:
     return rates, min(count, run.chains * (run.length - run.warmup))
 
 
+@ordinary_torch()
 def check_units(run: MCMCResult, start: int) -> UnitFindings:
     """Sort the units of the kept sites, by their draws from `start` on.
 

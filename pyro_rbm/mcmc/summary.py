@@ -1,6 +1,5 @@
 """Pyro's summary table, computed a few units at a time from draws that are stored as bytes."""
 
-import math
 from itertools import product
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from pyro.ops.stats import split_gelman_rubin
 from torch import Tensor
 
-from ..sampling.convergence import FEWEST_DRAWS, correlation_times, standardized
+from ..sampling.convergence import FEWEST_DRAWS, effective_sample_size, standardized
 from .result import Group, MCMCResult
 
 _HELD = 2**22
@@ -23,23 +22,16 @@ def _location(values: Tensor, prob: float) -> dict[str, Tensor]:
     return {
         "mean": values.mean(0),
         "std": values.std(0, correction=min(count - 1, 1)),
-        "median": torch.tensor(ordered[:, (count - 1) // 2]),
-        f"{50 * (1 - prob):.1f}%": torch.tensor(ordered[units, low]),
-        f"{50 * (1 + prob):.1f}%": torch.tensor(ordered[units, low + inside]),
+        "median": torch.from_numpy(ordered[:, (count - 1) // 2]),
+        f"{50 * (1 - prob):.1f}%": torch.from_numpy(ordered[units, low]),
+        f"{50 * (1 + prob):.1f}%": torch.from_numpy(ordered[units, low + inside]),
     }
 
 
 def _mixing(values: Tensor) -> dict[str, Tensor]:
-    unknown = torch.full_like(values[0, 0], math.nan)
-    if values.shape[1] < FEWEST_DRAWS:
-        return {"n_eff": unknown, "r_hat": unknown}
-    scores = standardized(values)
-    varies = scores.amax((0, 1)) > 0
-    effective = values[..., 0].numel() / correlation_times(scores)[0]
-    return {
-        "n_eff": effective.where(varies, unknown),
-        "r_hat": split_gelman_rubin(scores).where(varies, unknown),
-    }
+    n_eff = effective_sample_size(values)
+    r_hat = split_gelman_rubin(standardized(values)) if values.shape[1] >= FEWEST_DRAWS else n_eff
+    return {"n_eff": n_eff, "r_hat": r_hat.where(n_eff.isfinite(), n_eff)}
 
 
 def statistics(run: MCMCResult, group: Group, name: str, prob: float | None = None) -> dict[str, Tensor]:

@@ -7,7 +7,9 @@ import torch
 from pyro.ops.stats import split_gelman_rubin
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..diagnostics.bridge import plot_ranks
+from ..diagnostics.canvas import literal, subplots
 from ..diagnostics.diagnose import diagnose
 from ..diagnostics.report import Report
 from ..diagnostics.runs import run_of
@@ -21,7 +23,6 @@ from ..sampling.convergence import (
     nested,
     standardized,
 )
-from .canvas import literal, subplots
 
 _TRACES, _TRACED_CHAINS, _TRACED_POINTS, _RANKED_CHAINS = 3, 8, 1000, 4
 _CHECKPOINTS, _RANKED_DRAWS = 24, 20
@@ -44,6 +45,11 @@ def dashboard(mcmc: Any, report: Report | None = None, *, series: Functions | No
         series: Further series, as for `diagnose`.
     """
     run, report = run_of(mcmc, series), diagnose(mcmc, series=series) if report is None else report
+    return _dashboard(run, report, list(series or ()))
+
+
+@ordinary_torch()
+def _dashboard(run: MCMCResult, report: Report, asked: list[str]) -> Any:
     if run.length - run.warmup < FEWEST_DRAWS:
         raise ValueError(
             f"The dashboard needs at least {FEWEST_DRAWS} draws of each chain. Raise num_samples."
@@ -54,7 +60,7 @@ def dashboard(mcmc: Any, report: Report | None = None, *, series: Functions | No
     slowest = sorted(
         (name for name in values if name in report.series), key=lambda name: -report.series[name].time
     )
-    shown = list(dict.fromkeys([next(iter(values)), slowest[0], *(series or ()), *slowest]))[:_TRACES]
+    shown = list(dict.fromkeys([next(iter(values)), slowest[0], *asked, *slowest]))[:_TRACES]
 
     figure, axes = subplots(2, 3, (13, 6.5))
     for panel, name in zip(axes[0], shown):

@@ -10,10 +10,11 @@ from pyro.infer import MCMC
 from torch import Tensor
 
 from .._util.checks import positive_count
+from .._util.modes import ordinary_torch
+from ..diagnostics.canvas import on_cpu, subplots
 from ..diagnostics.runs import run_of
 from ..models.distribution import RBMDistribution
 from ..models.rbm import RBM, machine_of
-from .canvas import on_cpu, subplots
 
 Shape = tuple[int, int]
 _MOST_TILES = 4096
@@ -59,6 +60,7 @@ def _mosaic(rows: Tensor, shape: Shape | None, columns: int | None, **style: Any
     return figure, axes[0, 0], (height + 1, width + 1)
 
 
+@ordinary_torch()
 def samples(v: Any, shape: Shape | None = None, columns: int | None = None) -> Any:
     """A grid with a picture for each row of `v`.
 
@@ -75,6 +77,7 @@ def samples(v: Any, shape: Shape | None = None, columns: int | None = None) -> A
     return _mosaic(rows.reshape(-1, rows.shape[-1]), shape, columns, cmap="gray")[0]
 
 
+@ordinary_torch()
 def filters(
     model: RBM | RBMDistribution, shape: Shape | None = None, count: int = 64, columns: int | None = None
 ) -> Any:
@@ -82,7 +85,7 @@ def filters(
 
     Each is scaled to its own largest weight. `shape` and `columns` are as for `samples`.
     """
-    weights = on_cpu(machine_of(model).weight, "weight").T
+    weights = on_cpu(machine_of(model).weights.matrix(), "weight").T
     strongest = weights[weights.norm(dim=1).argsort(descending=True)[: positive_count(count, "count")]]
     scaled = strongest / strongest.abs().amax(1, keepdim=True).clamp(min=1e-30)
     return _mosaic(scaled, shape, columns, cmap="RdBu_r", vmin=-1, vmax=1)[0]
@@ -118,12 +121,11 @@ def film_strip(
         pieces, label, offset, step = [values if values.ndim == 3 else values[None]], "draw", 0, 1
     stride = max(len(pieces[0]) // positive_count(chains, "chains"), 1)  # neighbours may share a start
     film = torch.cat([piece[::stride][:chains] for piece in pieces], 1).flatten(2)
-    times = torch.linspace(0, film.shape[1] - 1, positive_count(frames, "frames")).round().long().unique()
+    frames = min(positive_count(frames, "frames"), film.shape[1])
+    times = np.linspace(0, film.shape[1] - 1, frames).round().astype(int).tolist()
     figure, panel, (_, pitch) = _mosaic(
         on_cpu(film[:, times], "draws").flatten(0, 1), shape, len(times), cmap="gray"
     )
-    panel.set_xticks(
-        (np.arange(len(times)) + 0.5) * pitch - 1, [f"{(t + offset) * step:,}" for t in times.tolist()]
-    )
+    panel.set_xticks((np.arange(len(times)) + 0.5) * pitch - 1, [f"{(t + offset) * step:,}" for t in times])
     panel.set(xlabel=label, ylabel="chain")
     return figure

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..data.arrays import is_frame
-from ..layers import GaussianLayer
+from ..diagnostics.canvas import literal, on_cpu, subplots
 from ..models.distribution import RBMDistribution
 from ..models.rbm import RBM, machine_of
 from ..partition.enumeration import state_count
@@ -16,7 +17,6 @@ from ..sampling.burn_in import own_random_numbers
 from ..sampling.series import singular_vectors
 from ..sampling.starts import dispersed, settled
 from ..training.history import History
-from .canvas import literal, on_cpu, subplots
 
 _COUNTERS = ("update", "iteration", "epoch")
 _MOST_POINTS, _MOST_STATES, _MOST_LABELS, _GRID = 5000, 2**16, 32, 200
@@ -78,6 +78,7 @@ def _standardized(data: Any, samples: Any) -> tuple[Any, Any]:
     return scores[: len(data)], scores[len(data) :]
 
 
+@ordinary_torch()
 def principal_components(data: Any, samples: Any) -> Any:
     """Data and samples on the data's first two principal components, where a missing mode shows.
 
@@ -152,6 +153,7 @@ def _real_landscape(machine: Machine, temperature: float, figure: Any, panel: An
         panel.set(xlabel="unit 0", ylabel="unit 1")
 
 
+@ordinary_torch()
 def energy_landscape(model: RBM | RBMDistribution) -> Any:
     """The free energy of every visible state of a small model. Dark is low, and so probable.
 
@@ -163,9 +165,7 @@ def energy_landscape(model: RBM | RBMDistribution) -> Any:
     (4, 8)
     """
     machine = machine_of(model).map(Tensor.cpu)
-    real = machine.visible.size <= 2 and all(
-        isinstance(part, GaussianLayer) for part in machine.visible.parts
-    )
+    real = machine.visible.size <= 2 and all(part.continuous for part in machine.visible.parts)
     if not real and state_count(machine.visible) > _MOST_STATES:
         raise ValueError(
             f"A landscape needs at most {_MOST_STATES:,} visible states, or one or two Gaussian units, and "

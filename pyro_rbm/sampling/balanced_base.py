@@ -21,7 +21,7 @@ def balanced_base(chains: Chains, rows: int = 1) -> Base:
     """
     machine, snapshots = chains.machine, []
     chains.run(_SETTLING)
-    statistics = machine.weight.new_zeros(chains.count, sum(machine.weight.shape))
+    statistics = machine.weight.new_zeros(chains.count, sum(machine.weights.shape))
     squares, couplings = torch.zeros_like(statistics), torch.zeros_like(statistics[:, 0])
     for _ in range(_SNAPSHOTS):
         chains.run(_BETWEEN)
@@ -47,4 +47,4 @@ def balanced_base(chains: Chains, rows: int = 1) -> Base:
     gain = torch.where(scatter > noise.clamp(min=1e-3), 1 / scatter, 0)[..., None]
     centred = slopes - slopes.mean(1, keepdim=True)
     fields = fields + (apart.mT @ (loadings @ (gain * (loadings.mT @ centred))))[..., 0]
-    return Base(*fields.split(list(machine.weight.shape), 1))
+    return Base(*fields.split(list(machine.weights.shape), 1))

@@ -65,12 +65,20 @@ def correlation_times(scores: Tensor) -> tuple[Tensor, Tensor]:
     return integrated, (lags * pairs).sum(0) / pairs.sum(0).clamp(min=0.5)
 
 
-class Nested(NamedTuple):
+def effective_sample_size(series: Tensor) -> Tensor:
+    """The draws of each series over its integrated autocorrelation time, or NaN if it is constant or too short."""
+    scores = standardized(series)
+    if series.shape[1] < FEWEST_DRAWS:
+        return torch.full_like(scores[0, 0], math.nan)
+    return (series[..., 0].numel() / correlation_times(scores)[0]).where(scores.amax((0, 1)) > 0, math.nan)
+
+
+class NestedRhat(NamedTuple):
     rhat: Tensor
     deviate: Tensor  # how far the superchains' means differ beyond noise, as a normal deviate
 
 
-def nested(series: Tensor, superchains: Tensor) -> Nested:
+def nested(series: Tensor, superchains: Tensor) -> NestedRhat:
     r"""Nested $\hat R$ (Margossian et al. 2024), for chains numbered 0, 1, ... by their start."""
     means, superchains = series.mean(1).double(), superchains.to(series.device)
     sizes = torch.bincount(superchains)[:, None].to(means)
@@ -89,7 +97,7 @@ def nested(series: Tensor, superchains: Tensor) -> Nested:
     between, inside = len(sizes) - 1, max(len(means) - len(sizes), 1)
     ratio = (sizes * (centres - means.mean(0)).square()).sum(0) / between / (scatter.sum(0) / inside)
     root, a, b = ratio.clamp(max=1e30) ** (1 / 3), 2 / (9 * between), 2 / (9 * inside)
-    return Nested(rhat, ((1 - b) * root - (1 - a)) / (b * root.square() + a).sqrt())
+    return NestedRhat(rhat, ((1 - b) * root - (1 - a)) / (b * root.square() + a).sqrt())
 
 
 def is_nested(superchains: Tensor) -> bool:
@@ -159,7 +167,7 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
     persists = (persistence > _PERSISTENCE_LIMIT) & (deviate > critical) & (memory > _NEGLIGIBLE_MEMORY)
 
     unknown = torch.full_like(drift, math.nan)
-    groups = nested(scores, superchains) if is_nested(superchains) else Nested(unknown, unknown)
+    groups = nested(scores, superchains) if is_nested(superchains) else NestedRhat(unknown, unknown)
     failures = {
         "finite": ~(series.amin((0, 1)).isfinite() & series.amax((0, 1)).isfinite()),
         "starts": (groups.rhat > NESTED_LIMIT) & (groups.deviate > critical),

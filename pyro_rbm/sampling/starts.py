@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._util.modes import ordinary_torch
 from ..backends import Base, Clamp
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
@@ -20,6 +21,7 @@ Family = Callable[[Machine, int], Tensor]
 _ANNEALING_SWEEPS = 100
 _DIRECTIONS = 6  # singular vectors
 _SEARCH_STARTS = 48
+_FALLING_SWEEPS = 4  # in which a start on the edge of a trap falls to one side; more would blunt the starts
 _SEARCHED_ROWS = 16  # the most rows of a plate that each get a search, whose cost is in proportion
 _HELD = 2**22  # units of the starts that are checked for traps at once
 
@@ -73,7 +75,7 @@ def _principal(machine: Machine, count: int) -> Tensor:
 def _pattern(machine: Machine, count: int) -> Tensor:
     """The pattern of one hidden unit, or its opposite. Strongly coupled units are chosen more often."""
     patterns = machine.weights.matrix().T
-    chosen = patterns[torch.multinomial(patterns.double().norm(dim=1) ** 4 + 1e-30, count, replacement=True)]
+    chosen = patterns[torch.multinomial(patterns.norm(dim=1).double() ** 4 + 1e-30, count, replacement=True)]
     return _along(machine, chosen * torch.randn_like(chosen[:, :1]))
 
 
@@ -111,6 +113,7 @@ def modes_of(machine: Machine) -> Modes:
         return find_modes(machine, _scattered(machine, _SEARCH_STARTS))
 
 
+@ordinary_torch()
 def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tensor:
     """`count` visible states that are spread over the model's modes.
 
@@ -124,17 +127,16 @@ def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tenso
     v = _scattered(machine, count, data)
     if machine.batch_shape or not len((modes := modes_of(machine)).fields):
         return v
-    if len(modes.traps.bound):
-        for part in v.split(max(_HELD // sum(machine.weights.shape), 1)):
-            heaviest = machine.visible.draw(modes.fields[0].expand(len(part), -1))
-            part.copy_(heaviest.where(modes.trapped(machine, part)[:, None], part))
     if seats := count // 3 if len(modes.fields) > 1 else int(count >= 3):
-        v[-seats:] = machine.visible.draw(
-            modes.fields[torch.arange(seats, device=v.device) % len(modes.fields)]
-        )
+        v[-seats:] = machine.visible.draw(modes.fields[torch.arange(seats) % len(modes.fields)])
+    for part in v.split(max(_HELD // sum(machine.weights.shape), 1)) if len(modes.traps.bound) else ():
+        moved = settled(machine, part, _FALLING_SWEEPS)
+        heaviest = machine.visible.draw(modes.fields[0].expand(len(part), -1))
+        part.copy_(heaviest.where(modes.trapped(machine, moved)[:, None], moved))
     return v
 
 
+@ordinary_torch()
 def dispersed_given(
     machine: Machine,
     count: int,

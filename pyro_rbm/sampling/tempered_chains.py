@@ -20,10 +20,15 @@ _FEWEST_RUNGS = 4
 
 
 class Path(NamedTuple):
-    """The models on the rungs. The base's fields have shape (rows, width)."""
+    """The models on the rungs. The base's fields have shape (width,) or (rows, width)."""
 
     base: Base
     betas: Tensor
+
+    @staticmethod
+    def even(base: Base, rungs: int) -> "Path":
+        """Evenly spaced rungs, from which tuning begins."""
+        return Path(base, torch.linspace(0, 1, rungs, device=base.visible.device))
 
 
 class TemperedChains(Chains):
@@ -31,6 +36,12 @@ class TemperedChains(Chains):
 
     A sweep moves every rung, then offers swaps. With a `record`, `run` also returns `"swap_rate"` for each
     pair of rungs, `"beta"` for each rung, and `"round_trips"` so far.
+
+    Args:
+        v: A start for each ladder. With `ladder`, a state for each of its rungs, as `rungs.state()` gave them.
+        path: `Path.even(base, rungs)`, or the result of `tuned_path`.
+        first_tuning: While `adapting`, the rungs are moved after so many sweeps, then after twice as many, and so on.
+        ladder: The swaps of earlier chains, to be continued on this machine and base, with the ladder's own betas.
 
     Attributes:
         adapting: Whether the rungs are still being moved.
@@ -46,13 +57,17 @@ class TemperedChains(Chains):
         clamp: Clamp,
         path: Path,
         first_tuning: int = 8 * _FIRST_TUNING,
+        ladder: Ladder | None = None,
     ) -> None:
-        super().__init__(machine, v, h, clamp)
-        self.ladder = Ladder.new(path.betas.to(machine.weight), len(v))
+        self.ladder = ladder or Ladder.new(path.betas.to(machine.weight), len(v))
         self.adapting, self._due, self._base = False, first_tuning, path.base
-        owners = torch.arange(len(v), device=v.device).repeat_interleave(len(path.betas))
-        base = Base(*(field[0] if len(field) == 1 else field[owners % len(field)] for field in path.base))
-        self.rungs = backends.start(*_subset(owners, machine, v, h, clamp), base)
+        count, rungs = self.ladder.order.shape
+        super().__init__(machine, v[:count], h, clamp)
+        owners = torch.arange(count, device=v.device).repeat_interleave(rungs)
+        fields = (torch.atleast_2d(field) for field in path.base)
+        base = Base(*(field[0] if len(field) == 1 else field[owners % len(field)] for field in fields))
+        members, starts, hidden, masks = _subset(owners, machine, v, h, clamp)
+        self.rungs = backends.start(members, v if ladder else starts, h if ladder else hidden, masks, base)
 
     @property
     def path(self) -> Path:
@@ -92,6 +107,9 @@ class TemperedChains(Chains):
         v, h = self.rungs.state()
         return v[self.ladder.coldest], h[self.ladder.coldest]
 
+    def hidden_field(self) -> Tensor:
+        return self.rungs.hidden_field()[self.ladder.coldest]
+
 
 def _subset(
     chains: Tensor, machine: Machine, v: Tensor, h: Tensor | None, clamp: Clamp
@@ -111,7 +129,7 @@ def tuned_path(plain: Chains, rows: int = 1, rungs: int | None = None) -> Path:
     The rates of rejection add up to the barrier $\Lambda$. By default there are $2 \Lambda + 1$ rungs,
     which gives the most round trips for the work.
     """
-    first = Path(balanced_base(plain, rows), torch.linspace(0, 1, _PILOT_RUNGS))
+    first = Path.even(balanced_base(plain, rows), _PILOT_RUNGS)
     few = torch.arange(max(_PILOT_LADDERS // rows, 1) * rows, device=plain.machine.weight.device)
     pilot = TemperedChains(*_subset(few, plain.machine, *plain.state(), plain.clamp), first, _FIRST_TUNING)
     pilot.adapting = True

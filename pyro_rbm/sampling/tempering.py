@@ -1,6 +1,7 @@
 """Parallel tempering with non-reversible swaps (Syed, Bouchard-Côté, Deligiannidis and Doucet 2022)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,18 @@ class Ladder:
         return Ladder(
             betas, order.view(ladders, -1), rejection, torch.zeros_like(order), torch.zeros_like(order)
         )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every field as a tensor, for a checkpoint."""
+        return {
+            name: x if torch.is_tensor(x) else torch.tensor(x, device="cpu") for name, x in vars(self).items()
+        }
+
+    @staticmethod
+    def from_state_dict(state: dict[str, Tensor]) -> "Ladder":
+        """The inverse of `state_dict`. It ignores other entries, and shares the tensors."""
+        saved: Any = (state[field.name] for field in fields(Ladder))
+        return Ladder(*(x if x.ndim else int(x) for x in saved))
 
     @property
     def coldest(self) -> Tensor:

@@ -10,7 +10,7 @@ from mixing_models import autoregressive, finished
 from oracle import random_rbm
 from pyro.infer import MCMC, NUTS
 
-from pyro_rbm import RBM, BlockGibbs, ParallelTempering, nested_rhat, to_arviz
+from pyro_rbm import RBM, BlockGibbs, CategoricalLayer, ParallelTempering, nested_rhat, to_arviz
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)
@@ -25,13 +25,24 @@ def test_arviz_takes_the_draws(compact):
     idata = to_arviz(mcmc, compact=compact)
     assert type(idata).__name__ == ("InferenceData" if LEGACY else "DataTree")
     assert idata.posterior["v"].dims == ("chain", "draw", "v_dim_0")
-    assert idata.posterior["v"].dtype == (np.uint8 if compact else np.float32)
+    assert idata.posterior["v"].dtype == (np.int8 if compact else np.float32)
     np.testing.assert_array_equal(idata.posterior["v"], mcmc.get_samples(group_by_chain=True)["v"])
     np.testing.assert_array_equal(idata.warmup_posterior["h"], mcmc.get_warmup()["h"])
     np.testing.assert_array_equal(idata.sample_stats["energy"], mcmc.get_series()["energy"])
     assert (az.rhat(idata)["v"] < 1.03).all()
     assert az.ess(idata)["free_energy"] > 300
     assert {"v[2]", "free_energy"} < set(az.summary(idata).index)
+
+
+@pytest.mark.parametrize("categories", [2, 200])
+def test_compact_draws_can_be_plotted(categories):
+    import matplotlib.pyplot as plt
+
+    mcmc = finished(RBM(CategoricalLayer(1, categories), 2), 50, 10, 4)
+    idata = to_arviz(mcmc, compact=True)
+    np.testing.assert_array_equal(idata.posterior["v"], mcmc.get_samples(group_by_chain=True)["v"])
+    (az.plot_posterior if LEGACY else az.plot_dist)(idata, var_names=["v", "h"])
+    plt.close("all")
 
 
 def test_the_trace_plot_shows_the_chains():

@@ -9,7 +9,7 @@ from oracle import random_rbm
 from pyro.infer import MCMC
 
 from pyro_rbm import RBM, BlockGibbs, diagnose, nested_rhat
-from pyro_rbm.diagnostics.bridge import rhat_and_ess
+from pyro_rbm.diagnostics.bridge import rank_rhat
 from pyro_rbm.sampling.convergence import examine
 
 
@@ -48,7 +48,7 @@ def test_a_constant_unit_is_saturated_only_if_its_conditional_says_so():
     rbm = random_rbm(5, 3, 0.3)
     rbm.visible_bias.data[0] = -60
     mcmc = finished(rbm)
-    assert math.isnan(rhat_and_ess(mcmc.get_samples(group_by_chain=True)["v"][..., 0])[0])
+    assert math.isnan(rank_rhat(mcmc.get_samples(group_by_chain=True)["v"][..., 0]))
     report = diagnose(mcmc)
     assert (report.converged, report.saturated_units, report.stuck_units) == (True, {"v": [0]}, {})
     overwrite(mcmc, 3, 1)
@@ -63,7 +63,7 @@ def test_one_flip_in_4000_draws():
     for unit, harmless in ((0, True), (1, False)):
         overwrite(mcmc, unit, 0)
         mcmc.finished.stretches[-1][1].sites["v"][2, 500, unit] = 1
-        assert rhat_and_ess(mcmc.get_samples(group_by_chain=True)["v"][..., unit])[0] < 1.001
+        assert rank_rhat(mcmc.get_samples(group_by_chain=True)["v"][..., unit]) < 1.001
         assert diagnose(mcmc).converged is harmless
 
 
@@ -79,7 +79,7 @@ def test_one_chain_in_256_stuck_far_away():
     series, superchains = torch.randn(256, 200, 1), torch.arange(256) // 8
     assert not failed(series, superchains)
     series[77] += 3
-    assert rhat_and_ess(series[..., 0])[0] < 1.02
+    assert rank_rhat(series[..., 0]) < 1.02
     assert nested_rhat(series[..., 0], superchains) < 1.01
     assert failed(series, superchains) == {"memory", "outlier"}
 
@@ -101,7 +101,7 @@ def test_nested_rhat_with_arbitrary_groups():
 
 def test_many_short_stationary_chains_raise_no_alarm():
     series = autoregressive(1024, 50, 0.9)
-    assert rhat_and_ess(series[..., 0])[0] > 1.3
+    assert rank_rhat(series[..., 0]) > 1.3
     assert not failed(series, torch.arange(1024) // 16)
     report = diagnose(finished(two_modes(1.3), 20, 300, 1024))
     assert report.series["visible_mean"].rhat > 1.3
@@ -110,7 +110,7 @@ def test_many_short_stationary_chains_raise_no_alarm():
 
 def test_a_common_drift_is_seen_although_all_chains_agree():
     series = torch.randn(256, 200, 1) + torch.linspace(0, 0.2, 200)[:, None]
-    assert rhat_and_ess(series[..., 0])[0] < 1.01
+    assert rank_rhat(series[..., 0]) < 1.01
     assert failed(series, torch.arange(256) // 8) == {"drift"}
 
 

@@ -32,6 +32,14 @@ def test_burn_in_and_autocorrelation_time_are_near_the_truth(sweeps):
     assert report.burn_in % sweeps == report.thinning % sweeps == 0
 
 
+def test_the_summary_and_the_report_give_the_same_effective_sample_sizes(capsys):
+    mcmc = finished(two_modes(1.2), 200, 400, 8)
+    mcmc.summary()
+    printed = {words[0]: words[-2] for words in map(str.split, capsys.readouterr().out.splitlines()) if words}
+    for name, row in diagnose(mcmc).series.items():
+        assert printed[name] == f"{row.ess:.2f}"
+
+
 def test_correlation_times_of_a_known_process():
     time, relaxation = correlation_times(standardized(autoregressive(200, 1000, 0.9) + 1e3))
     assert time.item() == pytest.approx(19, rel=0.15)
