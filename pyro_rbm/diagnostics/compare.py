@@ -15,6 +15,7 @@ _FOLDS, _SPLITS = 32, 64  # of the data, whose differences show the sampling noi
 _SIGMAS, _LEEWAY = 4, 1.5  # a gap fails if it is so many deviations above the usual one, and so many times it
 _COMPONENTS, _MOST_CLUSTERS, _PLAIN_CLUSTERS = 24, 24, 4
 _CLUSTERED_ROWS, _PAIRED_FEATURES, _QUERIES = 1500, 1024, 1000  # the cost of the first two is quadratic
+_LOOSE, _TIGHT = 0.4, 0.8  # silhouettes
 _COPY = 1 / 3  # of the squared distance from a row to its nearest neighbour
 
 
@@ -61,9 +62,9 @@ def _averages(
     folds = np.array_split(np.random.default_rng(0).permutation(len(x)), min(_FOLDS, len(x)))
     parts = np.stack([total(np.nan_to_num(x[fold])) for fold in folds]) / n.clip(1)
     both = SideBySide(parts.sum(0), np.where(m, total(np.nan_to_num(y)) / m.clip(1), parts.sum(0)))
-    parts -= np.outer(np.float32([len(fold) / len(x) for fold in folds]), both.data)
+    parts -= np.outer(np.array([len(fold) / len(x) for fold in folds], np.float32), both.data)
     parts *= np.sqrt((1 + n / m.clip(1)) * (m > 0) * len(folds) / (len(folds) - 1))
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (_SPLITS, len(folds)))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (_SPLITS, len(folds)))
     gaps = np.array([norm(sign @ parts) for sign in signs])
     limit = max(gaps.mean() + _SIGMAS * gaps.std(), _LEEWAY * gaps.mean()) + 1e-6
     return both, float(gaps.mean()), bool(norm(both.samples - both.data) <= limit)
@@ -87,7 +88,10 @@ def _components(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
 
 
 def _centres(points: np.ndarray, count: int | None) -> np.ndarray:
-    """The centres of Ward's clusters. By default, the most whose silhouette is within a tenth of the best."""
+    """The centres of Ward's clusters. By default, the most whose silhouette is within a tenth of the best.
+
+    Unless those are tight, there are at least `_PLAIN_CLUSTERS`, since too few clusters would hide an error.
+    """
     from scipy.cluster.hierarchy import fcluster, linkage
     from sklearn.metrics import pairwise_distances, silhouette_score
 
@@ -99,8 +103,10 @@ def _centres(points: np.ndarray, count: int | None) -> np.ndarray:
         scores = np.array(
             [silhouette_score(distances, c, metric="precomputed") if c.max() > 1 else 0 for c in cuts]
         )
-        if scores.max() > 0.4 and scores.min() < 0.7 * scores.max():  # or else no cut is better than another
-            labels = cuts[np.flatnonzero(scores >= 0.9 * scores.max())[-1]]
+        best = cuts[np.flatnonzero(scores >= scores.max() - abs(scores.max()) / 10)[-1]]
+        stands_out = scores.max() > _LOOSE and scores.min() < 0.7 * scores.max()
+        if scores.max() > _TIGHT or (stands_out and best.max() > _PLAIN_CLUSTERS):
+            labels = best
     return np.stack([points[labels == label].mean(0) for label in np.unique(labels)])
 
 

@@ -86,8 +86,9 @@ class Comparison(Printable):
     def plot(self) -> Any:
         """A Matplotlib figure: the leading components, and a panel for each check."""
         figure, axes = subplots(2, 3, (13, 7.5))
-        rows, shares, copies, means, pairs, spare = axes.flat
+        rows, shares, means, spare, pairs, copies = axes.flat
         spare.remove()
+        rows.set_subplotspec(rows.get_gridspec()[:, 0])
         places = np.arange(len(self.shares.data)) + 1
         finite = np.concatenate(self.distances)
         bins = np.linspace(0, np.quantile(finite, 0.995) * 1.05 or 1, 41) if len(finite) else 1

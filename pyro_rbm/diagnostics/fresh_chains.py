@@ -6,6 +6,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from .._util.modes import ordinary_torch
 from .._util.progress import progress_bar
 from ..mcmc.result import MCMCResult, stretch_length
 from ..mcmc.sampler import VectorizedKernel
@@ -86,8 +87,11 @@ def run_fresh_chains(
     chains, budget = _size(run, kernel)
     from_sites = kernel.target is None or "energy" not in series
     stride, stretches = stretch_length(kernel, chains), []
-
+    layers = {kernel.target.visible, kernel.target.hidden} if kernel.target else set()
     with (
+        ordinary_torch(
+            default_device=not kernel.sites.keys() <= layers
+        ),  # other sites replay the user's model
         own_random_numbers(next(iter(series.values())).device),
         pyro.poutine.block(),
         pyro.validation_enabled(False),

@@ -51,8 +51,8 @@ class Ladder:
     @staticmethod
     def from_state_dict(state: dict[str, Tensor]) -> "Ladder":
         """The inverse of `state_dict`. It ignores other entries, and shares the tensors."""
-        saved: Any = (state[field.name] for field in fields(Ladder))
-        return Ladder(*(x if x.ndim else int(x) for x in saved))
+        saved: Any = [x if x.ndim else int(x) for x in (state[field.name] for field in fields(Ladder))]
+        return Ladder(*saved)
 
     @property
     def coldest(self) -> Tensor:

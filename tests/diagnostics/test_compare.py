@@ -21,7 +21,7 @@ def clustered(rows, shares=SHARES):
 
 def table(rows, heavy=0.3):
     large = (torch.rand(rows) < heavy).numpy()
-    frame = pd.DataFrame(
+    return pd.DataFrame(
         {
             "<b>kind": np.where(large, "gentoo", np.where(torch.rand(rows) < 0.5, "adelie", "chinstrap")),
             "mass": 3500 + 1500 * large + 200 * torch.randn(rows).numpy(),
@@ -29,7 +29,6 @@ def table(rows, heavy=0.3):
             "ringed": (torch.rand(rows) < 0.5).numpy(),
         }
     )
-    return frame
 
 
 def failed(report):
@@ -96,10 +95,10 @@ def test_tables_match_by_name_and_may_have_gaps():
 
 def test_every_form_gives_one_answer_and_leaves_the_random_streams_alone():
     data, samples = clustered(200)[0], clustered(100)[0]
-    before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+    before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()  # noqa: NPY002
     report = compare(data, samples)
     assert torch.equal(before[0], torch.get_rng_state())
-    assert (before[1] == np.random.get_state()[1]).all()
+    assert (before[1] == np.random.get_state()[1]).all()  # noqa: NPY002
     assert before[2] == random.getstate()
     for form in (torch.Tensor.numpy, torch.Tensor.bool, torch.Tensor.tolist, sparse.coo_array, pd.DataFrame):
         again = compare(form(data), form(samples))

@@ -5,7 +5,7 @@ from oracle import SIGNIFICANCE, Truth, p_value
 
 from pyro_rbm import ParallelTempering, diagnose
 from pyro_rbm.backends import NO_CLAMP
-from pyro_rbm.sampling.annealing import no_base
+from pyro_rbm.sampling.annealing import base_from
 from pyro_rbm.sampling.tempered_chains import Path, TemperedChains
 from pyro_rbm.sampling.tempering import Ladder
 
@@ -13,7 +13,7 @@ from pyro_rbm.sampling.tempering import Ladder
 def test_ladders_that_are_resumed_at_every_sweep_cross_between_modes():
     rbm = two_modes(3, tilt=0.2)
     machine, truth = rbm.machine().detach(), Truth(rbm)
-    path = Path.even(no_base(machine), 8)
+    path = Path.even(base_from(machine, torch.tensor([[0.0] * 6, [1.0] * 6])), 8)
     chains = TemperedChains(machine, torch.zeros(500, 6, dtype=rbm.weight.dtype), None, NO_CLAMP, path)
     for _ in range(600):
         ladder = Ladder.from_state_dict(chains.ladder.state_dict())
