@@ -27,7 +27,7 @@ __all__ = [
     "use_backend",
 ]
 
-_COMPILED = {"numba": (".cpu.chains", "NumbaChains"), "triton": (".cuda.chains", "TritonChains")}
+_COMPILED = {"numba": (".cpu.chains", "NumbaChains"), "triton": (".cuda.self_check", "CheckedChains")}
 _BY_DEVICE = {"cpu": "numba", "cuda": "triton"}
 _requested: ContextVar[str] = ContextVar("backend", default="auto")
 
@@ -51,6 +51,11 @@ def use_backend(name: str | None) -> Iterator[None]:
         yield
     finally:
         _requested.reset(token)
+
+
+def requested_backend() -> str:
+    """The name that the innermost `use_backend` gave, or `"auto"`."""
+    return _requested.get()
 
 
 @cache

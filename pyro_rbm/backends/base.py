@@ -3,16 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from torch import Tensor
 
+from .._util.memory import require_memory
 from ..core.block_gibbs import NO_CLAMP, Base, Clamp
 from ..core.machine import Machine
 from ..layers import Layer
 
-# Multiply-adds between two chances to press Ctrl-C, which is a few tenths of a second on one core.
-_STRETCH = 2**33
+# Float32 multiply-adds between two chances to press Ctrl-C, which is a few tenths of a second on one core. Shorter
+# launches would answer sooner, and spend more of their time in Python.
+LONGEST_LAUNCH = 2**33
+_GPU_SPEED = 64  # how many times more work a launch on a GPU takes on
+_FEWEST_CHAINS = 4  # fewer chains are hardly quicker, since they wait for the weights to be read
+
+
+def draw_cost(layer: Layer) -> int:
+    """About how many multiply-adds take as long as one draw of the layer, or one log-normaliser."""
+    searches = layer.size if layer.width > layer.size else 0  # a categorical unit searches its rows
+    return 100 * layer.width + 2000 * searches + 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +54,7 @@ class Chains(ABC):
     comes from torch's global generator.
     """
 
-    name: ClassVar[str]
+    name: str
 
     def __init__(
         self,
@@ -56,7 +65,12 @@ class Chains(ABC):
         base: Base | None = None,
     ) -> None:
         self.machine, self.clamp, self.base = machine, clamp, base
-        self.count = len(v)
+        self.count, weight, visible, hidden = v.shape[0], machine.weight, machine.visible, machine.hidden
+        size = self.count * (visible.width + hidden.width) * weight.itemsize
+        require_memory(size, weight.device, "The states of the chains", "Run fewer chains at a time.")
+        # The time of one chain's sweep, in float32 multiply-adds on one core.
+        speed = (1 if weight.is_cpu else _GPU_SPEED) * 4 / weight.itemsize
+        self.sweep_cost = (weight.numel() + draw_cost(visible) + draw_cost(hidden)) / speed
 
     @classmethod
     def obstacle(cls, machine: Machine) -> str | None:
@@ -75,9 +89,9 @@ class Chains(ABC):
         Compiled code cannot be interrupted, so a long run is cut into stretches, and `advance` is told the
         length of each. The cuts depend on sizes alone, so that a seed fixes the draws.
         """
-        weight, every = self.machine.weight, record.every if record else sweeps + 1
-        work = self.count * (weight.numel() + 100 * sum(self.machine.weights.shape))
-        longest = max(_STRETCH * (1 if weight.is_cpu else 64) // work, 1)
+        if betas is not None and (len(betas) not in (1, sweeps) or betas.shape[1] not in (1, self.count)):
+            raise ValueError(f"betas has shape {tuple(betas.shape)}, not ({sweeps} or 1, {self.count} or 1).")
+        every, longest = record.every if record else sweeps + 1, self._longest(record)
         if sweeps <= longest:
             kept = self._run(sweeps, betas, record)
             advance(sweeps)
@@ -96,6 +110,10 @@ class Chains(ABC):
             done += length
             advance(length)
         return kept
+
+    def _longest(self, record: Record | None) -> int:
+        """The most sweeps in one stretch."""
+        return int(LONGEST_LAUNCH / (max(self.count, _FEWEST_CHAINS) * self.sweep_cost)) or 1
 
     @abstractmethod
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:

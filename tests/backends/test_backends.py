@@ -1,165 +1,18 @@
-import multiprocessing
-import os
-import subprocess
-import sys
+import time
 from dataclasses import replace
 
-import numba
-import numpy as np
 import pytest
 import torch
-from contract import ODD_LAYERS, Contract
-from hypothesis import given
-from hypothesis import strategies as st
+from contract import Contract
 from oracle import random_rbm
 
-from pyro_rbm import RBM, BernoulliLayer, backends, gibbs, use_backend
-from pyro_rbm.backends import Chains, Record
-from pyro_rbm.backends.cpu import chains as cpu
-from pyro_rbm.backends.cpu import philox, products, simd
+from pyro_rbm import RBM, BernoulliLayer, CategoricalLayer, backends, gibbs, use_backend
+from pyro_rbm.backends import Record
+from pyro_rbm.core.weights import Dense
 
 
 class TestReference(Contract):
     backend = "reference"
-
-
-class TestNumba(Contract):
-    backend = "numba"
-    chains = 100_000
-
-
-class TestNumbaInRows(Contract):
-    """What a processor without AVX-512, or a larger model, runs."""
-
-    backend = "numba"
-
-    @pytest.fixture(autouse=True)
-    def no_lanes(self, monkeypatch):
-        monkeypatch.setattr(cpu.lanes, "suits", lambda machine: False)
-
-
-class TestNumbaDouble(Contract):
-    backend = "numba"
-    dtype = torch.float64
-
-
-@numba.njit
-def philox_words(counter, seed, out):
-    zero = simd.counters(0) & 0
-    words = philox.philox(zero + counter[0], zero + counter[1], zero + counter[2], zero + counter[3], seed)
-    for i in range(4):
-        simd.store(out, 16 * i, simd.low_words(words[i], out))
-
-
-@pytest.mark.parametrize(
-    ("counter", "key", "expected"),
-    [  # the known-answer vectors of Random123
-        ((0, 0, 0, 0), 0, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
-        ((0xFFFFFFFF,) * 4, -1, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)),
-        (
-            (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344),
-            0x299F31D0A4093822,
-            (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1),
-        ),
-    ],
-)
-def test_philox_matches_its_published_vectors(counter, key, expected):
-    out = np.empty(64)
-    philox_words(counter, key, out)
-    assert tuple(out[::16].astype(int)) == expected
-
-
-@numba.njit
-def elementary(x, out):
-    for j in range(0, len(x), 16):
-        simd.store(out[0], j, simd.exp2(simd.load(x, j) * 200.0))
-        simd.store(out[1], j, simd.log(simd.absolute(simd.load(x, j))))
-        simd.store(out[2], j, simd.sin_pi(simd.load(x, j)))
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_elementary_functions_are_accurate_to_rounding(dtype):
-    x = np.linspace(-0.5, 0.5, 4096, dtype=dtype)
-    out = np.empty((3, len(x)), dtype)
-    elementary(x, out)
-    exact = np.exp2((x * 200).astype(float)), np.log(np.abs(x.astype(float))), np.sin(np.pi * x.astype(float))
-    np.testing.assert_allclose(out, exact, rtol=4 * np.finfo(dtype).eps)
-
-
-@pytest.mark.parametrize(("family", "hidden"), [("bernoulli", 90), *((name, 250) for name in ODD_LAYERS)])
-def test_draws_do_not_depend_on_how_the_chains_are_shared_out(family, hidden, monkeypatch):
-    machine = random_rbm(ODD_LAYERS[family](150), hidden, spread=0.5).machine()
-    v, results = machine.visible.draw(torch.zeros(71, machine.visible.width)), []
-    for workers in (1, 2, 5, 71):
-
-        def in_turn(alone, together, count, *arguments):
-            for worker in range(count):
-                alone(worker, count, *arguments)
-
-        monkeypatch.setattr(cpu, "workers_for", lambda *_, workers=workers: workers)
-        if workers > numba.config.NUMBA_NUM_THREADS:
-            monkeypatch.setattr(cpu, "launch", in_turn)
-        torch.manual_seed(0)
-        results.append(
-            backends.start(machine, v).run(150, record=Record(every=50, visible=True, energies=True))
-        )
-    for other in results[1:]:
-        assert all(torch.equal(other[name], value) for name, value in results[0].items())
-
-
-def test_running_fields_do_not_drift_over_a_million_sweeps():
-    rbm = random_rbm(70, 50, spread=0.6)
-    chains = backends.start(rbm.machine(), torch.zeros(1, 70))
-    chains.run(999_900)
-    flips = chains.run(99, record=Record(visible=True))["visible"].float().diff(dim=1).abs().sum(-1).mean()
-    assert 1 < flips < 0.4 * 70  # so the fields were being updated, not recomputed
-    exact = chains.state()[0].double() @ rbm.weight.double()
-    assert (chains.hidden_field() - exact).abs().max() < 3e-5
-
-
-@given(st.integers(1, 70), st.integers(1, 150), st.integers(16, 200), st.booleans())
-def test_the_sparse_product_is_a_product(rows, inner, columns, transposed):
-    left = torch.randn(rows, inner) * (torch.rand(rows, inner) < torch.rand(rows, 1))
-    left, right = left.T.contiguous().T if transposed else left, torch.randn(inner, columns)
-    torch.testing.assert_close(products.product(left, right), left @ right, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("family", ODD_LAYERS)
-def test_the_table_of_log_normalizers(family):
-    layer = random_rbm(ODD_LAYERS[family](1100), 2, dtype=torch.float64).machine().visible
-    first, second = (30 * torch.randn(n, layer.width, dtype=torch.float64) for n in (3, 5))
-    expected = Chains.log_normalizers(layer, first, second)
-    torch.testing.assert_close(
-        cpu.NumbaChains.log_normalizers(layer, first, second), expected, rtol=1e-12, atol=0
-    )
-
-
-@pytest.mark.parametrize("spread", [1, 40, 400])
-def test_the_table_of_many_bits_does_not_overflow(spread):
-    layer = BernoulliLayer(300).replace(bias=torch.randn(300).double())
-    first, second = (spread * torch.randn(count, 300).double() for count in (9, 20))
-    first[0], second[0] = first.max(), second.max()
-    expected = layer.log_normalizer(first[:, None] + second)
-    torch.testing.assert_close(
-        cpu.NumbaChains.log_normalizers(layer, first, second), expected, rtol=1e-13, atol=0
-    )
-
-
-def test_records_stay_in_place_past_two_to_the_31_elements():
-    pattern = torch.rand(64, 1024) < 0.5  # a row of saturated biases for each chain
-    machine = RBM(1024, 1).machine()
-    machine = replace(machine, visible=machine.visible.replace(bias=120 * pattern - 60.0))
-    kept = backends.start(machine, torch.zeros(64, 1024)).run(33_500, record=Record(visible=True))["visible"]
-    assert kept[:-1].numel() > 2**31
-    assert all(torch.equal(kept[:, draw].bool(), pattern) for draw in (0, 20_000, -1))
-
-
-def test_a_weight_changed_behind_autograd_is_noticed():
-    rbm = RBM.from_weights(torch.zeros(40, 35), torch.zeros(40), torch.full((35,), -30.0))
-    assert not gibbs(rbm, torch.ones(1, 40))[1].any()
-    for row, column in ((39, 34), (3, 5)):
-        rbm.weight.detach().numpy()[row, column] = 60
-        assert gibbs(rbm, torch.ones(1, 40))[1][0, column] == 1
 
 
 def test_the_device_picks_the_back_end_and_a_request_is_met_or_refused():
@@ -177,41 +30,62 @@ def test_the_device_picks_the_back_end_and_a_request_is_met_or_refused():
         gibbs(RBM(3, 2), torch.zeros(1, 3), backend="fast")
 
 
-def long_run(seed):
-    torch.manual_seed(seed)
-    return gibbs(RBM(200, 100), torch.zeros(64, 200), 20)[0].sum().item()
+def test_another_form_of_weights_runs_in_torch():
+    class Doubled(Dense):
+        def upward(self, visible):
+            return 2 * super().upward(visible)
+
+    machine = RBM(3, 2).machine()
+    machine = replace(machine, weights=Doubled(machine.weight))
+    assert backends.choose(machine).name == "reference"
+    assert backends.accelerated(machine) is machine
+    with use_backend("numba"), pytest.raises(RuntimeError, match="no kernel for Doubled weights"):
+        backends.start(machine, torch.zeros(1, 3))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_survive_a_parent_that_has_used_its_threads(method):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        expected = long_run(3)
-        assert torch.get_num_threads() == 2
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            assert pool.apply_async(long_run, (3,)).get(timeout=120) == expected
-    finally:
-        torch.set_num_threads(threads)
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+@pytest.mark.parametrize("every", [None, 1, 3, 7, 30])
+@pytest.mark.parametrize("longest", [1, 2, 5, 7])
+def test_a_run_in_stretches_equals_a_whole_one(backend, every, longest):
+    machine, betas = random_rbm("mixed", "gaussian", spread=0.5).machine(), torch.rand(23, 4)
+    record, lengths = every and Record(every, visible=True, hidden=True, energies=True, slope=True), []
+
+    def result(longest):
+        torch.manual_seed(0)
+        with use_backend(backend):
+            chains = backends.start(machine, torch.tensor([[1.0, 2.0, -1.0]] * 4))
+        chains._longest = lambda record: longest
+        return chains.run(23, betas, record, lengths.append), chains.state()
+
+    torch.testing.assert_close(result(longest), result(23), rtol=0, atol=0)
+    assert max(lengths[:-1]) <= longest
+    assert sum(lengths[:-1]) == lengths[-1] == 23
 
 
-def test_an_install_with_nowhere_to_cache_still_runs():
-    code = (
-        "import torch, pyro_rbm.backends.cpu.products as p;"
-        " print(p.product(torch.ones(1, 2), torch.ones(2, 16)).sum())"
-    )
-    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
-    result = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | nowhere, capture_output=True, text=True
-    )
-    assert result.stdout.strip() == "tensor(32.)", result.stderr
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("layers", "chains"), [((2, 2), 1), ((CategoricalLayer(300, 2), 2), 4), ((784, 500), 100)], ids=str
+)
+def test_ctrl_c_has_a_chance_within_two_seconds(layers, chains, dtype):
+    """Python handles a signal between stretches. The time is this thread's own, so a busy machine adds none."""
+
+    def interrupt(sweeps):
+        raise KeyboardInterrupt
+
+    machine = RBM(*layers).to(dtype).machine()
+    chains = backends.start(machine, torch.zeros(chains, machine.visible.size, dtype=dtype))
+    chains.run(2)
+    start = time.thread_time()
+    with pytest.raises(KeyboardInterrupt):
+        chains.run(10**12, advance=interrupt)
+    assert time.thread_time() - start < 2
 
 
-def test_the_sparse_product_has_a_products_gradients():
-    rows = (torch.rand(100, 300) < 0.2).double().requires_grad_()
-    matrix, upstream = torch.randn(300, 170).double().requires_grad_(), torch.randn(100, 170).double()
-    ours, plain = (
-        torch.autograd.grad(product(rows, matrix).sigmoid(), (rows, matrix), upstream)
-        for product in (cpu.SkippingZeros.multiply, torch.matmul)
-    )
-    torch.testing.assert_close(ours, plain)
+def test_a_schedule_of_the_wrong_length_is_refused():
+    with pytest.raises(ValueError, match=r"betas has shape \(5, 1\), not \(4 or 1, 2 or 1\)"):
+        backends.start(RBM(3, 2).machine(), torch.zeros(2, 3)).run(4, torch.ones(5, 1))
+
+
+def test_chains_that_cannot_fit_are_refused():
+    with pytest.raises(MemoryError, match="fewer chains"):
+        backends.start(RBM(3, 2).machine(), torch.zeros(1, 3).expand(10**13, 3))

@@ -9,11 +9,13 @@ from torch import Tensor
 from ..._util.randomness import new_seed
 from ...core.block_gibbs import NO_CLAMP, Base, Clamp
 from ...core.machine import Machine
+from ...core.weights import Dense
 from ...layers import Layer
 from ..base import Chains, Record
-from ..units import not_compiled
-from . import enumeration, families, lanes
-from .launch import launch, workers_for
+from ..units import missing_kernel, omitted_log_normalizer, parameter_table, units
+from . import enumeration, lanes
+from .families import FAMILIES, row_families
+from .launch import launch, pieces, workers_for
 from .packing import pack
 from .products import aligned, new_plan, zeros
 from .simd import LANES
@@ -25,8 +27,8 @@ from .sweep import (
     NATURAL,
     PROBES,
     SLOPE,
-    Run,
-    Side,
+    LayerArrays,
+    Stretch,
     advance,
     advance_together,
     scratch_size,
@@ -37,7 +39,7 @@ _NO_BYTES = np.empty((0, 0, 0), np.int8)
 
 
 class _Layer:
-    """One layer of every chain."""
+    """Builds the arrays of one layer, `side`, and reads values back from them."""
 
     def __init__(
         self,
@@ -50,25 +52,29 @@ class _Layer:
     ) -> None:
         self.layer, self.clamp, width = layer, clamp, layer.width
         self.clamped_values = None if clamp is None or values is None else values.clone()
-        family, natural = families.family(layer), layer.natural
-        shape = count, len(family.kinds)
-        state, field = aligned(natural.dtype, 2, *shape)
+        parameters, dtype = parameter_table(layer).numpy(), layer.bias.dtype
+        family = row_families(units(layer), dtype)
+        state, field = aligned(dtype, 2, count, len(family.kinds))
         state[:, :width] = 0 if values is None else layer.statistic(values).numpy()
         state[:, width:] = 0
-        rows = max(1 if given is None or given.ndim == 1 else len(given) for given in (natural, clamp, base))
-        setting = zeros(natural.dtype, rows, 3, shape[1])
-        setting[:, NATURAL, :width] = natural.numpy()
+        rows = len(parameters) if parameters.ndim == 3 else 1
+        for given in (clamp, base):
+            rows = rows if given is None or given.ndim == 1 else max(rows, len(given))
+        setting = zeros(dtype, rows, NATURAL + parameters.shape[-2], len(family.kinds))
+        setting[:, NATURAL:, :width] = parameters
         setting[:, FREE, :width] = 1 if clamp is None else ~layer.per_row(clamp).numpy()
         if base is not None:
             setting[:, BASE, :width] = base.numpy()
         nothing = np.empty((0, 0, 0), state.dtype)
-        self.side = Side(state, field, setting, weight, *family, state[:0], _NO_BYTES, nothing, nothing[None])
+        self.side = LayerArrays(
+            state, field, setting, weight, *family, state[:0], _NO_BYTES, nothing, nothing[None]
+        )
 
     def use_lanes(self, other: Layer) -> None:
         table = aligned(self.layer.bias.dtype, -(-other.width // 4), -(-self.layer.width // 4), 4, LANES)
         self.side = self.side._replace(table=table)
 
-    def recording(self, draws: int, keep: bool, probes: Tensor | None) -> Side:
+    def recording(self, draws: int, keep: bool, probes: Tensor | None) -> LayerArrays:
         side = self.side
         if keep:
             kept = np.empty(
@@ -91,7 +97,7 @@ class _Layer:
     def current(self) -> Tensor:
         return self.values(torch.from_numpy(self.side.state[:, : self.layer.width].copy()))
 
-    def kept(self, side: Side) -> Tensor:
+    def kept(self, side: LayerArrays) -> Tensor:
         layer = self.layer
         statistic = torch.from_numpy(side.kept_bytes if layer.levels else side.kept_reals)
         if layer.storage and len(layer.parts) == 1 and not len(side.spans):
@@ -101,8 +107,10 @@ class _Layer:
 
 
 class NumbaChains(Chains):
+    """Chains that the compiled kernel of `sweep` advances."""
+
     name = "numba"
-    _FEWEST_IN_LANES = 8
+    _FEWEST_IN_LANES = 8  # fewer chains leave too many lanes idle
 
     def __init__(
         self,
@@ -136,39 +144,55 @@ class NumbaChains(Chains):
     def obstacle(cls, machine: Machine) -> str | None:
         if not machine.weight.is_cpu:
             return f"it runs on the CPU, and the model is on {machine.weight.device}"
-        return not_compiled(machine)
+        if machine.weight.dtype not in (torch.float32, torch.float64):
+            return f"it computes in float32 or float64, and the model is {machine.weight.dtype}"
+        return missing_kernel(machine, FAMILIES, (Dense, SkippingZeros))
 
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         weight, dtype = self.machine.weight, self._one.dtype
         schedule = self._one if betas is None else np.ascontiguousarray(betas.numpy(), dtype)
-        if len(schedule) not in (1, sweeps) or schedule.shape[1] not in (1, self.count):
-            raise ValueError(f"betas has shape {schedule.shape}, not ({sweeps} or 1, {self.count} or 1).")
         visible, hidden, draws = self._visible.side, self._hidden.side, 0
         if record:
             draws, probes = sweeps // record.every, record.probes or (None, None)
             visible = self._visible.recording(draws, record.visible, probes[0])
             hidden = self._hidden.recording(draws, record.hidden, probes[1])
         series = np.empty((self.count, draws, PROBES + len(visible.probes) + len(hidden.probes)), dtype)
-        asked = (record.every, series, record.energies, record.slope) if record else (0, series, False, False)
-        run = Run(self._seed, self._step, sweeps, asked[0], schedule, *asked[1:])
-
+        every, energies, slope = (
+            (record.every, record.energies, record.slope) if record else (0, False, False)
+        )
         workers = workers_for(self.count, self.count * (sweeps + 1) * (weight.numel() / 4 + 500))
         if workers not in self._scratch:
             width = max(visible.state.shape[1], hidden.state.shape[1])
             scratch = zeros(weight.dtype, workers, scratch_size(width, self._in_lanes))
             self._scratch[workers] = scratch, new_plan(workers, width, dtype)
-        launch(advance, advance_together, workers, visible, hidden, run, *self._scratch[workers])
+        # `run` keeps a stretch short, unless one sweep of all the chains is already too long.
+        for part in pieces(self.count, max(sweeps, 1) * self.sweep_cost, LANES * workers):
+            stretch = Stretch(
+                part.start,
+                part.stop,
+                self._seed,
+                self._step,
+                sweeps,
+                every,
+                schedule,
+                series,
+                energies,
+                slope,
+            )
+            launch(advance, advance_together, workers, visible, hidden, stretch, *self._scratch[workers])
         self._step += sweeps
         return self._recorded(record, visible, hidden, series) if record and draws else {}
 
-    def _recorded(self, record: Record, visible: Side, hidden: Side, series: Any) -> dict[str, Tensor]:
+    def _recorded(
+        self, record: Record, visible: LayerArrays, hidden: LayerArrays, series: Any
+    ) -> dict[str, Tensor]:
         kept = {}
         if record.visible:
             kept["visible"] = self._visible.kept(visible)
         if record.hidden:
             kept["hidden"] = self._hidden.kept(hidden)
         if record.energies:
-            constant = torch.as_tensor(families.gaussian_constant(self.machine.hidden))
+            constant = omitted_log_normalizer(self.machine.hidden)
             kept["energy"] = torch.from_numpy(series[..., ENERGY])
             kept["free_energy"] = torch.from_numpy(series[..., FREE_ENERGY]) - constant[..., None]
         if record.slope:

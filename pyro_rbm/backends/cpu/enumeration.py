@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...layers import BernoulliLayer, GaussianLayer, Layer
-from .families import family, log_normalizer
-from .launch import inline, kernel, launch, team, workers_for
+from ...layers import Layer
+from ..base import draw_cost
+from ..units import parameter_table, units
+from .families import log_normalizer, row_families
+from .launch import inline, kernel, launch, pieces, team, workers_for
 from .products import aligned, padded
 from .simd import LANES, fma, full_like, load, log, total
 
@@ -30,23 +32,23 @@ def _from_odds(first: Any, second: Any, run: int) -> float:
 
 @kernel
 def _table(
-    worker: int, workers: int, rows: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
+    worker: int, workers: int, families: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
 ) -> None:
-    row, width = scratch[worker], first.shape[1]
+    row, width = scratch[worker], second.shape[1]
     for i in range(len(first) * worker // workers, len(first) * (worker + 1) // workers):
         for j in range(len(second)):
             if run:
-                out[i, j] = _from_odds(first[i], second[j], run)
+                out[i, j] = _from_odds(first[i, 0], second[j], run)
             else:
-                out[i, j] = log_normalizer(rows, first, i * width, second, j * width, row)
+                out[i, j] = log_normalizer(families, first, i * first[i].size, second, j * width, row)
 
 
 @team
 def _table_together(
-    workers: int, rows: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
+    workers: int, families: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
 ) -> None:
     for worker in numba.prange(workers):
-        _table(np.intp(worker), workers, rows, run, first, second, out, scratch)
+        _table(np.intp(worker), workers, families, run, first, second, out, scratch)
 
 
 def _safe_run(layer: Layer, first: Tensor, second: Tensor) -> int:
@@ -54,7 +56,7 @@ def _safe_run(layer: Layer, first: Tensor, second: Tensor) -> int:
 
     They spare an exponential for each pair of fields, which pays unless there are few pairs.
     """
-    if type(layer) is not BernoulliLayer or min(len(first), len(second)) < 8:
+    if layer.kernel != "bernoulli" or min(len(first), len(second)) < 8:
         return 0
     largest = float((first.amax(0).clamp(min=0) + second.amax(0).clamp(min=0)).max()) + 1
     return int(_LOG_LARGEST / largest) if largest < _LOG_LARGEST / 2 else 0
@@ -62,15 +64,20 @@ def _safe_run(layer: Layer, first: Tensor, second: Tensor) -> int:
 
 def log_normalizers(layer: Layer, first: Tensor, second: Tensor) -> Tensor:
     """As `Chains.log_normalizers`: `first[i]` joins the bias, and `second[j]` is the field."""
-    fields, width = [layer.natural + first, second], padded(layer.width)
-    if run := _safe_run(layer, *fields):
-        layer, fields = layer.map(Tensor.double), [x.double().exp() for x in fields]
-    arrays = [torch.nn.functional.pad(x, (0, width - layer.width)).contiguous().numpy() for x in fields]
+    table, width = parameter_table(layer).repeat(len(first), 1, 1), padded(layer.width)
+    table[:, 0] += first
+    run = _safe_run(layer, table[:, 0], second)
+    fields = [x.double().exp() if run else x for x in (table, second)]
+    tables, seconds = (
+        torch.nn.functional.pad(x, (0, width - layer.width)).contiguous().numpy() for x in fields
+    )
     out = fields[0].new_empty(len(first), len(second))
-    workers = workers_for(len(first), out.numel() * width)
+    families, workers = row_families(units(layer), out.dtype), workers_for(len(first), out.numel() * width)
     scratch = aligned(out.dtype, workers, 2 * width + 2 * LANES)
-    launch(_table, _table_together, workers, family(layer), run, *arrays, out.numpy(), scratch)
+    for rows in pieces(len(first), len(second) * (4 * width if run else draw_cost(layer)), workers):
+        arrays = tables[rows], seconds, out.numpy()[rows], scratch
+        launch(_table, _table_together, workers, families, run, *arrays)
     for part, field in zip(layer.parts, first.split([part.width for part in layer.parts], -1)):
-        if isinstance(part, GaussianLayer):
+        if part.continuous:  # the kernel left out their A at `first` alone
             out += part.log_normalizer(field)[:, None]
     return out.to(first.dtype)

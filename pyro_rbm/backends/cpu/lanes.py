@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...core.machine import Machine
-from ...layers import BernoulliLayer
-from .families import draw_bit
+from .families.bernoulli import is_on
 from .launch import inline, inner, kernel
 from .philox import GROUP, fill_uniform
 from .products import HAS_AVX512, TILE
@@ -26,7 +25,7 @@ def suits(machine: Machine) -> bool:
         HAS_AVX512
         and machine.weight.numel() <= _MOST_WEIGHTS
         and machine.weight.element_size() == 4
-        and all(type(layer) is BernoulliLayer for layer in layers)
+        and all(layer.kernel == "bernoulli" for layer in layers)
     )
 
 
@@ -56,16 +55,16 @@ def draw(
 ) -> None:
     """Draw `quads` fours of units for one vector of chains. The integers are places in `row`.
 
-    `setting` holds the bias, the base field and the mask of real units. `key` is (first group, seed, step).
+    `setting` holds the base field, the mask of real units and the bias. `key` is (first group, seed, step).
     """
     fill_uniform(row, noise, key[0], key[0] + quads, key[1], key[2])
-    rest = full_like(beta, 1) - beta
+    rest, base, real, bias = full_like(beta, 1) - beta, setting[0], setting[1], setting[2]
     for quad in range(quads):
         number = full_like(beta, 0)
         for k in range(4):
             unit, at = np.uintp(4 * quad + k), quad * GROUP + k * LANES
-            x = fma(load(row, fields + at), beta, fma(rest, setting[1, unit], setting[0, unit]))
-            bit = select(draw_bit(x, load(row, noise + at)), full_like(x, setting[2, unit]), 0.0)
+            x = fma(load(row, fields + at), beta, fma(rest, base[unit], bias[unit]))
+            bit = select(is_on(x, load(row, noise + at)), full_like(x, real[unit]), 0.0)
             store(row, states + at, bit)
             number = fma(bit, 1 << k, number)
         store(row.view(np.int32), numbers + quad * LANES, number)

@@ -71,11 +71,7 @@ def pack(weight: Tensor) -> tuple[Any, Any]:
     global _last
     array, (rows, columns) = weight.contiguous().numpy().ravel(), weight.shape
     workers, last = workers_for(-(-rows // TILE), 2 * weight.numel()), _last
-    if last is not None and (last[0].shape[1], last[1].shape[1], last[0].dtype) == (
-        rows,
-        columns,
-        array.dtype,
-    ):
+    if last and last[0].dtype == array.dtype and (last[0].shape[1], last[1].shape[1]) == weight.shape:
         differs = np.zeros(workers, bool)
         launch(_pack, _pack_together, workers, array, *last, differs)
         if not differs.any():

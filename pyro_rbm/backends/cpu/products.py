@@ -13,7 +13,7 @@ import torch
 from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
-from .launch import inline, inner, kernel, launch, team, workers_for
+from .launch import inline, inner, kernel, launch, pieces, team, workers_for
 from .simd import (
     LANES,
     count_bits,
@@ -32,7 +32,8 @@ TILE = 4 * LANES
 BLOCK = 32  # rows that share a pass over the matrix
 _DENSE_ABOVE = 0.4  # the share of terms at which four rows at once beat skipping the zeros
 _ALWAYS_DENSE = 32  # rows so short that finding their zeros costs more than multiplying them
-HAS_AVX512 = "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features().flatten())
+_FEATURES = numba.config.CPU_FEATURES
+HAS_AVX512 = "+avx512f" in (get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES)
 
 # The columns of a block's plan. A row adds COUNT listed terms to its old sums if ADD is set, and to zero
 # otherwise. A COUNT of -1 marks a dense row, and the first entries of the DENSE column list those rows.
@@ -40,6 +41,8 @@ COUNT, ADD, DENSE = range(3)
 
 
 class Plan(NamedTuple):
+    """For each row of a worker's block, whether it is dense, or else a list of its non-zero terms."""
+
     rows: Any  # (workers, BLOCK, 3) int32
     index: Any  # (workers, BLOCK, length) int32: the matrix row of each term
     factor: Any  # (workers, BLOCK, length)
@@ -260,11 +263,12 @@ def _product_together(
 
 def product(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix` for a matrix of at least LANES columns, skipping the zeros of sparse rows."""
-    transposed = not rows.is_contiguous()
+    transposed, array = not rows.is_contiguous(), matrix.contiguous().numpy()[None]
     source = (rows.T if transposed else rows).contiguous().numpy()
     out, length = matrix.new_empty(len(rows), matrix.shape[1]), padded(len(matrix))
     workers = workers_for(len(rows) // 4, len(rows) * matrix.numel() / 8)
     scratch = aligned(matrix.dtype, workers * BLOCK, length), new_plan(workers, length, source.dtype)
-    arguments = source, transposed, matrix.contiguous().numpy()[None], out.numpy()
-    launch(_product, _product_together, workers, *arguments, *scratch)
+    for part in pieces(len(rows), matrix.numel(), BLOCK):
+        block = np.ascontiguousarray(source[:, part]) if transposed else source[part]
+        launch(_product, _product_together, workers, block, transposed, array, out.numpy()[part], *scratch)
     return out

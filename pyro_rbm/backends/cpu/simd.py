@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from .launch import inline
+
 LANES = 16
 
 
@@ -105,6 +107,12 @@ def _loader(lanes: int) -> Any:
 load, load_wide = _loader(LANES), _loader(4 * LANES)
 
 
+@inline
+def parameter(parameters: Any, k: int) -> Any:
+    """A vector from row k of a table. `parameters` is (array, the vector's index in row 0, the rows' stride)."""
+    return load(parameters[0], parameters[1] + k * parameters[2])
+
+
 @intrinsic
 def store(typing, array, index, vector):  # type: ignore[no-untyped-def]
     """Write a vector, converted to the array's type."""
@@ -134,9 +142,8 @@ def transpose_square(typing, source, at, stride, target, to, step):  # type: ign
             ir.VectorType(ir.IntType(32), LANES)([start + i // 2 + i % 2 * LANES for i in range(LANES)])
             for start in (0, half)
         ]
-        for _ in range(
-            LANES.bit_length() - 1
-        ):  # each round of interleaving rotates the bits of (row, column)
+        # Each round of interleaving rotates the bits of (row, column).
+        for _ in range(LANES.bit_length() - 1):
             square = [
                 builder.shuffle_vector(square[i], square[i + half], picks)
                 for i in range(half)

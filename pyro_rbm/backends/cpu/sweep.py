@@ -11,30 +11,28 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from ..units import BERNOULLI, CATEGORICAL, GAUSSIAN, SPIN
-from . import lanes
-from .families import Family, draw_bit, draw_categories, draw_normal, has, log_normalizer
+from . import families, lanes
+from .families import BERNOULLI, CATEGORICAL, TWO_UNIFORMS, bernoulli, categorical, has
 from .launch import inline, inner, kernel, team
 from .philox import GROUP, fill_uniform
 from .products import ADD, COUNT, blocks, dot, is_dense, list_terms, multiply, multiply_afresh, transpose
-from .simd import LANES, count_bits, fma, full_like, load, nonzero_bits, select, store, total
+from .simd import LANES, count_bits, fma, load, nonzero_bits, select, store
 
-_REFRESH = 128
+_REFRESH = 128  # sweeps: fewer would leave less rounding error, and cost more whole products
 _NOISE = 32 * GROUP  # uniforms drawn ahead, which stay in the first-level cache
-NATURAL, BASE, FREE = range(3)
-ENERGY, FREE_ENERGY, SLOPE, PROBES = range(4)
+# The rows of a `setting`: the BASE field, 1 where a unit is FREE to change, and the parameters from NATURAL on.
+BASE, FREE, NATURAL = range(3)
+ENERGY, FREE_ENERGY, SLOPE, PROBES = range(4)  # the columns of `Stretch.series`
 
 
-class Side(NamedTuple):
+class LayerArrays(NamedTuple):
     """One layer of every chain. Rows are padded with zeros to whole vectors."""
 
     state: Any  # (chains, padded) the statistic
     field: Any  # (chains, padded) from the other layer
-    setting: (
-        Any  # (1 or chains, 3, padded) the NATURAL bias, the BASE field, and 1 where a row is FREE to change
-    )
+    setting: Any  # (1 or chains, NATURAL + parameters, padded)
     weight: Any  # the tiles that turn this layer's state into the other's field
-    kinds: Any  # these three are a `Family`
+    kinds: Any  # these three are a `RowFamilies`
     spans: Any
     present: int
     probes: Any  # (count, padded)
@@ -43,7 +41,11 @@ class Side(NamedTuple):
     table: Any  # `weight` in the form that `lanes` reads, or empty if that does not suit the model
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
+    """The sweeps of one launch, and what it records."""
+
+    start: int  # the first chain, a multiple of LANES
+    stop: int
     seed: int
     step: int  # sweeps made so far
     sweeps: int
@@ -63,7 +65,7 @@ def scratch_size(width: int, in_lanes: bool) -> int:
 
 @inline
 def _setting_at(side: Any, chain: int) -> int:
-    return chain * 3 * side.state.shape[1] if len(side.setting) > 1 else 0
+    return chain * side.setting.shape[1] * side.state.shape[1] if len(side.setting) > 1 else 0
 
 
 @inline
@@ -80,14 +82,9 @@ def _redraw(
     """Draw this layer for a block of chains, and plan the update of the other layer's fields."""
     state, present, length = side.state, side.present, side.weight.shape[1]
     width = state.shape[1]
-    change, logits, weights, one_hot, noise = (
-        0,
-        width + LANES,
-        2 * (width + LANES),
-        3 * (width + LANES),
-        4 * (width + LANES),
-    )
-    needed = 2 * width if has(present, GAUSSIAN) else width
+    part = width + LANES  # of the scratch row
+    change, logits, weights, one_hot, noise = 0, part, 2 * part, 3 * part, 4 * part
+    needed = 2 * width if present & TWO_UNIFORMS else width
     age, drawn_from, drawn_to = run.step + sweep, 0, 0
     refresh = age % _REFRESH == 0 and (age > 0 or half == 0)  # the hidden layer's fields start fresh
     betas = run.betas[sweep if len(run.betas) > 1 else 0]
@@ -100,33 +97,22 @@ def _redraw(
             ) // GROUP
             fill_uniform(row, noise, drawn_from, drawn_to, run.seed, 2 * (run.step + sweep) + half)
         uniforms = noise + chain * needed - drawn_from * GROUP
-        beta, free = betas[chain if len(betas) > 1 else 0], _setting_at(side, chain) + FREE * width
+        beta, at = betas[chain if len(betas) > 1 else 0], _setting_at(side, chain)
 
         if has(present, CATEGORICAL):
             for j in range(0, width, LANES):
                 store(row, logits + j, _logits(side, chain, j, beta))
-            draw_categories(side.spans, row, logits, uniforms, weights, one_hot)
+            categorical.draw_one_hot(side.spans, row, logits, uniforms, weights, one_hot)
         changed = active = 0
         for j in range(0, width, LANES):
-            x, uniform, old = (
-                _logits(side, chain, j, beta),
-                load(row, uniforms + j),
-                load(state, chain * width + j),
-            )
-            new = one = full_like(x, 1)
-            if has(present, BERNOULLI):
-                new = select(draw_bit(x, uniform), one, 0.0)
-            if present != 1 << BERNOULLI:
-                kind = load(side.kinds, j)
-                if has(present, SPIN):
-                    new = select(kind == SPIN, select(draw_bit(x + x, uniform), one, -1.0), new)
-                if has(present, GAUSSIAN):
-                    new = select(
-                        kind == GAUSSIAN, x + draw_normal(uniform, load(row, uniforms + width + j)), new
-                    )
-                if has(present, CATEGORICAL):
-                    new = select(kind == CATEGORICAL, load(row, one_hot + j), new)
-            new = select(load(side.setting, free + j) > 0.0, new, old)
+            x, old = _logits(side, chain, j, beta), load(state, chain * width + j)
+            parameters = side.setting, at + NATURAL * width + j, width
+            arguments = x, load(row, uniforms + j), load(row, uniforms + width + j), parameters
+            if present == 1 << BERNOULLI:  # the commonest layer is spared the tests for other families
+                new = bernoulli.draw(*arguments)
+            else:
+                new = families.draw(present, load(side.kinds, j), load(row, one_hot + j), arguments)
+            new = select(load(side.setting, at + FREE * width + j) > 0.0, new, old)
             store(state, chain * width + j, new)
             store(row, change + j, new - old)
             changed += count_bits(nonzero_bits(new - old))
@@ -144,13 +130,9 @@ def _redraw(
 
 @inline
 def _energy(side: Any, chain: int) -> float:
-    width, sums = side.state.shape[1], full_like(load(side.kinds, 0), 0)
-    if not has(side.present, GAUSSIAN):
-        return -dot(side.state, chain * width, side.setting, _setting_at(side, chain), width)
-    for j in range(0, width, LANES):
-        t, bias = load(side.state, chain * width + j), load(side.setting, _setting_at(side, chain) + j)
-        sums = sums + select(load(side.kinds, j) == GAUSSIAN, (t - bias) * (t - bias) * 0.5, t * bias * -1.0)
-    return total(sums)
+    width = side.state.shape[1]
+    at = _setting_at(side, chain) + NATURAL * width
+    return families.energy(side, side.setting, at, side.state, chain * width)
 
 
 @inline
@@ -182,13 +164,13 @@ def _record_side(side: Any, run: Any, first: int, count: int, draw: int, column:
 
 @inner
 def _record(visible: Any, hidden: Any, run: Any, first: int, count: int, draw: int, row: Any) -> None:
-    width, family = hidden.state.shape[1], Family(hidden.kinds, hidden.spans, hidden.present)
+    width = hidden.state.shape[1]
     for chain in range(first, first + count if run.energies or run.slope else first):
         coupling = dot(hidden.state, chain * width, hidden.field, chain * width, width)
         run.series[chain, draw, SLOPE] = coupling
         if run.energies:
-            own, natural = _energy(visible, chain), _setting_at(hidden, chain)
-            summed_out = log_normalizer(family, hidden.setting, natural, hidden.field, chain * width, row)
+            own, at = _energy(visible, chain), _setting_at(hidden, chain) + NATURAL * width
+            summed_out = families.log_normalizer(hidden, hidden.setting, at, hidden.field, chain * width, row)
             run.series[chain, draw, ENERGY] = own + _energy(hidden, chain) - coupling
             run.series[chain, draw, FREE_ENERGY] = own - summed_out
     _record_side(visible, run, first, count, draw, PROBES)
@@ -212,15 +194,8 @@ def _in_rows(
 def _in_lanes(visible: Any, hidden: Any, run: Any, first: int, count: int, row: Any) -> None:
     """As `_in_rows`, for up to LANES chains, which are transposed back only to be recorded and at the end."""
     size, width_v, width_h = len(row) // (6 * LANES) * LANES, visible.state.shape[1], hidden.state.shape[1]
-    noise, numbers, field_v, field_h, state_v, state_h, beta = (
-        0,
-        size,
-        2 * size,
-        3 * size,
-        4 * size,
-        5 * size,
-        6 * size,
-    )
+    noise, numbers, field_v, field_h = 0, size, 2 * size, 3 * size
+    state_v, state_h, beta = 4 * size, 5 * size, 6 * size
     quads_v, quads_h = visible.table.shape[1], hidden.table.shape[1]
     transpose(hidden.field, first * width_h, width_h, row, field_h, LANES, count, width_h)
     for sweep in range(run.sweeps):
@@ -245,16 +220,15 @@ def _in_lanes(visible: Any, hidden: Any, run: Any, first: int, count: int, row: 
 
 @kernel
 def advance(worker: int, workers: int, visible: Any, hidden: Any, run: Any, scratch: Any, plan: Any) -> None:
-    chains = len(visible.state)
+    """Run this worker's share of the chains through a stretch of sweeps."""
+    chains = run.stop - run.start
     start, stop, step = blocks(worker, workers, chains)
     if visible.table.size:
         vectors, step = (chains + LANES - 1) // LANES, LANES
-        start, stop = (
-            vectors * worker // workers * LANES,
-            min(vectors * (worker + 1) // workers * LANES, chains),
-        )
-    for first in range(start, stop, step):
-        count = min(step, stop - first)
+        start = vectors * worker // workers * LANES
+        stop = min(vectors * (worker + 1) // workers * LANES, chains)
+    for first in range(run.start + start, run.start + stop, step):
+        count = min(step, run.start + stop - first)
         if run.step == 0:
             multiply_afresh(plan, worker, visible.state, first, count, visible.weight, hidden.field, first)
         if visible.table.size:

@@ -9,25 +9,27 @@ from triton.language import constexpr
 
 from ...core.block_gibbs import NO_CLAMP, Base, Clamp
 from ...core.machine import Machine
+from ...core.weights import Dense
 from ..base import Chains, Record
 from ..reference import observe
-from ..units import not_compiled
+from ..units import missing_kernel
 from . import tiled, tiles
 from .draws import Schedule
-from .engines import Plan, engine
-from .graphs import Replays
-from .sides import Side, packed
+from .engines import Buffers, engine
+from .families import FAMILIES
+from .graphs import SweepGraphs
+from .layers import DeviceLayer, packed
 from .summaries import can_summarize, summarize
 
 _INTERPRETED = not isinstance(tiled.half_sweep, triton.JITFunction)
-_TAPED = 2**24  # numbers recorded in one stretch
-_LONGEST = 2**12  # sweeps in one stretch, unless a draw takes more: a display's watchdog ends long kernels
-_PLANS = 4
-_NOTHING = Record()
+_TAPED = 2**24  # numbers recorded in one stretch: more would take more memory, and fewer copies
+_LONGEST = 2**12  # sweeps in one stretch: a display's watchdog ends long kernels
+_BUFFERS_KEPT = 4  # with their graphs, for runs that take turns
+NOTHING = Record()
 
 
 class _Needs(NamedTuple):
-    """Runs with the same needs share a plan."""
+    """What a stretch reads and records. Stretches with the same needs share their buffers."""
 
     betas: tuple[int, int] | None
     every: int
@@ -38,6 +40,8 @@ class _Needs(NamedTuple):
 
 
 class TritonChains(Chains):
+    """Chains that the Triton kernels advance, in the tiles that suit `tiled_for` chains: by default, these."""
+
     name = "triton"
 
     @classmethod
@@ -55,7 +59,7 @@ class TritonChains(Chains):
                 return f"it needs compute capability 8.0 or newer, and this GPU has {major}.{minor}"
         elif not _INTERPRETED:
             return f"it runs on CUDA devices, and the model is on {weight.device}"
-        return not_compiled(machine)
+        return missing_kernel(machine, FAMILIES, (Dense,))
 
     def __init__(
         self,
@@ -64,41 +68,41 @@ class TritonChains(Chains):
         h: Tensor | None = None,
         clamp: Clamp = NO_CLAMP,
         base: Base | None = None,
+        tiled_for: int | None = None,
     ) -> None:
         super().__init__(machine, v, h, clamp, base)
         base_v, base_h = base or (None, None)
-        self._moved = False
-        self._plans: dict[_Needs, Plan] = {}
+        self.moved = False  # whether a sweep has been made
+        self._kept_buffers: dict[_Needs, Buffers] = {}
         self.clock = machine.weight.new_zeros(3, dtype=torch.int64)
         self.clock[:1].random_()
         with torch.cuda.device_of(self.clock):  # Triton launches on the current device
-            self._visible = Side(machine.visible, self.count, v, clamp.visible, base_v)
-            self._hidden = Side(machine.hidden, self.count, h, clamp.hidden, base_h)
-            self.engine = engine(self._visible, self._hidden, packed(machine.weight))
+            self._visible = DeviceLayer(machine.visible, self.count, v, clamp.visible, base_v)
+            self._hidden = DeviceLayer(machine.hidden, self.count, h, clamp.hidden, base_h)
+            self.engine = engine(self._visible, self._hidden, packed(machine.weight), tiled_for or self.count)
+
+    def _longest(self, record: Record | None) -> int:
+        longest = min(super()._longest(record), _LONGEST)
+        return min(longest, self._most_draws(record) * record.every) if record else longest
 
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
-        record = record if record and record.every <= sweeps else _NOTHING
-        stretch, needs = self._needs(sweeps, betas, record)
-        plan, kept = self._plan(needs), dict[str, Tensor]()
+        if not sweeps:
+            return {}
+        record = record if record and record.every <= sweeps else NOTHING
+        needs = self._needs(sweeps, betas, record)
+        buffers = self._buffers(needs)
         with torch.cuda.device_of(self.clock):
-            for done in range(0, sweeps, stretch):
-                length = min(stretch, sweeps - done)
-                if betas is not None:
-                    part = betas[done : done + length] if len(betas) > 1 else betas
-                    plan.schedule.betas[: len(part)].copy_(part)
-                if self._moved and (needs.draws or plan.schedule.per_sweep):
-                    self.clock[2:].zero_()
-                self.engine.advance(plan, length)
-                self._leave_start()
-                first, draws = done // needs.every, length // needs.every
-                for name, value in self._observe(plan, draws, record).items():
-                    if name not in kept:
-                        kept[name] = value.new_empty(self.count, sweeps // needs.every, *value.shape[2:])
-                    kept[name][:, first : first + draws] = value.transpose(0, 1)
-        return kept
+            if betas is not None:
+                buffers.schedule.betas[: len(betas)].copy_(betas)
+            if self.moved and (needs.draws or buffers.schedule.per_sweep):
+                self.clock[2:].zero_()
+            self.engine.advance(buffers, sweeps)
+            self._leave_start()
+            seen = self._observe(buffers, sweeps // needs.every, record)
+        return {name: value.transpose(0, 1).contiguous() for name, value in seen.items()}
 
     def state(self) -> tuple[Tensor, Tensor]:
-        if self._moved:
+        if self.moved:
             return self._visible.values(self._visible.state), self._hidden.values(self._hidden.state)
         v, h = (
             self.machine.weight.new_zeros(self.count, side.layer.size) if side.start is None else side.start
@@ -109,7 +113,7 @@ class TritonChains(Chains):
     def hidden_field(self) -> Tensor:
         visible, hidden = self._visible, self._hidden
         field = self.machine.weight.new_empty(self.count, hidden.layer.width)
-        tile = tiles.product_tile(self.count, visible.padded, hidden.padded)
+        tile = self.field_tile()
         with torch.cuda.device_of(self.clock):
             tiled.hidden_field[tiles.grid(self.count, hidden.padded, tile.ROWS, tile.COLUMNS)](
                 *(visible.state, self.engine.weight, field, self.count, hidden.layer.width),
@@ -118,31 +122,35 @@ class TritonChains(Chains):
             )
         return field
 
+    def field_tile(self) -> tiles.Tile:
+        return tiles.product_tile(self.engine.tiled_for, self._visible.padded, self._hidden.padded)
+
     def _leave_start(self) -> None:
-        self._moved = True
+        self.moved = True
         for side in (self._visible, self._hidden):
             if side.clamp is None:
                 side.start = None
 
-    def _needs(self, sweeps: int, betas: Tensor | None, record: Record) -> tuple[int, _Needs]:
-        """The sweeps in a stretch, which is a whole number of draws, and the buffers that it takes."""
-        both = record.energies or record.probes is not None
-        visible, hidden = record.visible or both, record.hidden or both
-        size = (
-            visible * self._visible.padded + hidden * self._hidden.padded + record.slope * self.engine.slots
-        )
-        every = record.every if size else 1
-        room = _TAPED // max(size * self.count, 1)
-        # Rounded up, so that runs of about the same length share their graphs.
-        draws = max(min(tiles.power_of_two(tiles.ceil_div(sweeps, every)), room, _LONGEST // every), 1)
-        stretch = draws * every
-        shape = None if betas is None else (stretch if len(betas) > 1 else 1, betas.shape[1])
-        return stretch, _Needs(shape, every, draws if size else 0, visible, hidden, record.slope)
+    def _most_draws(self, record: Record) -> int:
+        """How many draws the tapes have room for."""
+        size = self._visible.padded + self._hidden.padded
+        taped = record.visible or record.hidden or record.energies or record.probes
+        return max(_TAPED // max((size if taped else self.engine.slots) * self.count, 1), 1)
 
-    def _plan(self, needs: _Needs) -> Plan:
-        if needs not in self._plans:
-            if len(self._plans) == _PLANS:
-                del self._plans[next(iter(self._plans))]
+    def _needs(self, sweeps: int, betas: Tensor | None, record: Record) -> _Needs:
+        both = record.energies or record.probes is not None
+        taped = record.visible or both, record.hidden or both, record.slope
+        # Sizes are rounded up, so that stretches of about the same length share their graphs.
+        shape = None if betas is None else (tiles.power_of_two(len(betas)), betas.shape[1])
+        if not any(taped):
+            return _Needs(shape, 1, 0, *taped)
+        draws = min(tiles.power_of_two(sweeps // record.every), self._most_draws(record))
+        return _Needs(shape, record.every, draws, *taped)
+
+    def _buffers(self, needs: _Needs) -> Buffers:
+        if needs not in self._kept_buffers:
+            if len(self._kept_buffers) == _BUFFERS_KEPT:
+                del self._kept_buffers[next(iter(self._kept_buffers))]
             like, slots = self.machine.weight, self.engine.slots
             per_sweep, per_chain = (constexpr(length > 1) for length in needs.betas or (1, 1))
             schedule = Schedule(
@@ -155,18 +163,18 @@ class TritonChains(Chains):
             )
             visible = self._visible.tape(needs.draws * needs.visible)
             hidden = self._hidden.tape(needs.draws * needs.hidden)
-            self._plans[needs] = Plan(schedule, needs.every, visible, hidden, Replays(like.device))
-        return self._plans[needs]
+            self._kept_buffers[needs] = Buffers(
+                schedule, needs.every, visible, hidden, SweepGraphs(like.device)
+            )
+        return self._kept_buffers[needs]
 
-    def _observe(self, plan: Plan, draws: int, record: Record) -> dict[str, Tensor]:
+    def _observe(self, buffers: Buffers, draws: int, record: Record) -> dict[str, Tensor]:
         """The records of the last stretch, each of shape (draws, chains, ...)."""
-        if not draws:
-            return {}
-        seen = {"slope": plan.schedule.slopes[:draws].sum(1)} if record.slope else {}
+        seen = {"slope": buffers.schedule.slopes[:draws].sum(1)} if record.slope else {}
         sides = self._visible, self._hidden
         v, h = (
             None if tape.limbs is None else tape._replace(limbs=tape.limbs[:draws])
-            for tape in (plan.visible, plan.hidden)
+            for tape in (buffers.visible, buffers.hidden)
         )
         for name, side, tape in zip(("visible", "hidden"), sides, (v, h)):
             if tape and getattr(record, name):

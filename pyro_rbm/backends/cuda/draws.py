@@ -6,26 +6,21 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .. import units
-from .limbs import State, write
-from .noise import coin, gumbel, normal, uniform, words
-
-SPIN = tl.constexpr(units.SPIN)
-GAUSSIAN = tl.constexpr(units.GAUSSIAN)
-CATEGORICAL = tl.constexpr(units.CATEGORICAL)
+from .limbs import Statistics, write
+from .noise import gumbel, uniform, words
 
 
-class Law(NamedTuple):
-    """A layer's conditional. A `_stride` is 0 for a row that all chains share, and otherwise `width`."""
+class Conditional(NamedTuple):
+    """All that defines a layer's draw. A `_stride` leads from chain to chain, and is 0 for a shared table."""
 
-    natural: Any
-    natural_stride: Any
+    parameters: Any  # a table for each of the `kernel_parameters`
+    parameters_stride: Any
     base: Any  # or None
     base_stride: Any
     clamp: Any  # a byte for each row of the statistic, or None
     clamp_stride: Any
     kinds: Any  # (padded,) as in `Units`, or None if there is one family
-    families: Any  # bit k is set if the layer has units of kind k
+    draws: Any  # the `draw` function of each kind
     spans: Any  # as in `Units`, or None
     span_count: Any
     width: Any
@@ -43,27 +38,25 @@ class Schedule(NamedTuple):
 
 
 @triton.jit
-def table(law: Law, values: tensor, STRIDE: tl.constexpr, rows: tensor, columns: tensor) -> tensor:
-    """A tile of one of the law's tables, or one row if all chains share it. Zero for a missing table."""
+def table(layer: Conditional, values: tensor, STRIDE: tl.constexpr, rows: tensor, columns: tensor) -> tensor:
+    """A tile of one of the layer's tables, or one row if all chains share it. Zero for a missing table."""
     if values is None:
         result = tl.zeros(columns.shape, tl.float32)
     elif STRIDE:
-        result = tl.load(values + rows * STRIDE + columns, columns < law.width, 0)
+        result = tl.load(values + rows * STRIDE + columns, columns < layer.width, 0)
     else:
-        result = tl.load(values + columns, columns < law.width, 0)
+        result = tl.load(values + columns, columns < layer.width, 0)
     return result
 
 
 @triton.jit
-def choose(law: Law, columns: tensor, KIND: tl.constexpr, these: tensor, others: tensor) -> tensor:
-    if law.kinds is not None:
-        these = tl.where(tl.load(law.kinds + columns) == KIND, these, others)
-    return these
+def parameter_tiles(layer: Conditional, rows: tensor, columns: tensor) -> Any:
+    return [table(layer, values, layer.parameters_stride, rows, columns) for values in layer.parameters]
 
 
 @triton.jit
 def draw(
-    law: Law,
+    layer: Conditional,
     schedule: Schedule,
     field: tensor,
     rows: tensor,
@@ -72,7 +65,7 @@ def draw(
     offset: tensor,
     LAYER: tl.constexpr,
 ) -> Any:
-    """New statistics, which are zero in categorical rows, and scores, whose largest picks a category."""
+    """New statistics, which are zero in categorical rows, and Gumbel scores, whose largest picks a category."""
     columns = (first + tl.arange(0, field.shape[1]))[None, :]
     x = field
     if schedule.betas is not None:
@@ -80,25 +73,22 @@ def draw(
         if schedule.per_sweep:
             at += (tl.load(schedule.clock + 2) + offset) * (chains if schedule.per_chain else 1)
         beta = tl.load(at + rows)[:, None] if schedule.per_chain else tl.load(at)
-        x = beta * field + (1.0 - beta) * table(law, law.base, law.base_stride, rows[:, None], columns)
-    x += table(law, law.natural, law.natural_stride, rows[:, None], columns)
+        x = beta * field + (1.0 - beta) * table(layer, layer.base, layer.base_stride, rows[:, None], columns)
+    parameters = parameter_tiles(layer, rows[:, None], columns)
+    x += parameters[0]
 
     seed, sweep = tl.load(schedule.clock), tl.load(schedule.clock + 1) + offset
     u = uniform(words(seed, sweep, rows, first, LAYER, field.shape[1]))
-    new, scores = coin(x, u).to(tl.float32), x
-    if (law.families >> SPIN) & 1:
-        new = choose(law, columns, SPIN, tl.where(coin(2.0 * x, u), 1.0, -1.0), new)
-    if (law.families >> GAUSSIAN) & 1:
-        new = choose(law, columns, GAUSSIAN, x + normal(u), new)
-    if (law.families >> CATEGORICAL) & 1:
-        new, scores = choose(law, columns, CATEGORICAL, tl.zeros_like(x), new), x + gumbel(u)
-    return new, scores
+    new = layer.draws[0](x, u, parameters)
+    for kind in tl.static_range(1, len(layer.draws)):
+        new = tl.where(tl.load(layer.kinds + columns) == kind, layer.draws[kind](x, u, parameters), new)
+    return new, x if layer.spans is None else x + gumbel(u)
 
 
 @triton.jit
-def rates(law: Law, field: tensor, rows: tensor, columns: tensor, UP: tl.constexpr) -> tensor:
+def rates(layer: Conditional, field: tensor, rows: tensor, columns: tensor, UP: tl.constexpr) -> tensor:
     """What each statistic adds to the slope. The coupling is counted with the visible layer, drawn last."""
-    base = table(law, law.base, law.base_stride, rows, columns)
+    base = table(layer, layer.base, layer.base_stride, rows, columns)
     return (tl.zeros_like(field) if UP else field) - base
 
 
@@ -110,7 +100,7 @@ def due(schedule: Schedule, offset: tensor, every: tensor) -> Any:
 
 
 @triton.jit
-def keep(tape: State, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
+def keep(tape: Statistics, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
     """Write statistics to a tape, unless it is blank. It has a row for each (draw, chain)."""
     if tape.limbs is not None:  # Triton 3.6 cannot compare a tuple with None
         write(tape, rows, columns, x, mask)

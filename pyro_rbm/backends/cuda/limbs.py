@@ -3,7 +3,7 @@
 A weight is `unit * (high + low)`, where `unit` is the power of two that brings the largest weight to the
 top of float16's range. A discrete statistic is exact in one limb. Any other is
 `gain * (4096 * coarse + fine)`, which spans 2**27 with an error of 2**-24 near zero.
-`gain` is 1 unless Gaussian statistics pass 2**21.
+`gain` is 1 unless continuous statistics pass 2**21.
 """
 
 from typing import Any, NamedTuple
@@ -15,16 +15,16 @@ from triton.language import tensor
 COARSE = tl.constexpr(4096.0)
 
 
-class Weight(NamedTuple):
-    """A kernel argument. Here and in the others, a member that is not a tensor is a `tl.constexpr`."""
+class PackedWeight(NamedTuple):
+    """The weight in limbs. In a kernel's tuple arguments, every number is a `tl.constexpr`."""
 
     limbs: Any  # (padded visible, 2 * padded hidden) float16: high, then low, and zero in the padding
     peak: Any  # () the largest absolute weight
     columns: Any  # padded hidden
 
 
-class State(NamedTuple):
-    """A layer's statistics. Padding holds finite numbers, which meet only zero weights."""
+class Statistics(NamedTuple):
+    """A layer's statistics in limbs. Padding holds finite numbers, which meet only zero weights."""
 
     limbs: Any  # (chains, pitch) float16: fine, then coarse if there is room for it
     gain: Any  # () or None
@@ -47,13 +47,13 @@ def tile(chains: tensor, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.c
 
 
 @triton.jit
-def unit(weight: Weight) -> tensor:
+def unit(weight: PackedWeight) -> tensor:
     power = tl.maximum(tl.load(weight.peak), 2.0**-100).to(tl.int32, bitcast=True) & 0x7F800000
     return power.to(tl.float32, bitcast=True) * 2.0**-14
 
 
 @triton.jit
-def split(state: State, x: tensor) -> Any:
+def split(state: Statistics, x: tensor) -> Any:
     if state.gain is not None:
         x = x * (1.0 / tl.load(state.gain))
     coarse = (x * (1.0 / COARSE)).to(tl.float16)
@@ -61,14 +61,14 @@ def split(state: State, x: tensor) -> Any:
 
 
 @triton.jit
-def with_gain(state: State, x: tensor) -> tensor:
+def with_gain(state: Statistics, x: tensor) -> tensor:
     if state.gain is not None:
         x = x * tl.load(state.gain)
     return x
 
 
 @triton.jit
-def read(state: State, rows: tensor, columns: tensor) -> tensor:
+def read(state: Statistics, rows: tensor, columns: tensor) -> tensor:
     at = state.limbs + rows * state.pitch + columns
     x = tl.load(at).to(tl.float32)
     if state.wide:
@@ -77,7 +77,7 @@ def read(state: State, rows: tensor, columns: tensor) -> tensor:
 
 
 @triton.jit
-def write(state: State, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
+def write(state: Statistics, rows: tensor, columns: tensor, x: tensor, mask: tensor) -> None:
     at = state.limbs + rows * state.pitch + columns
     if state.wide:
         coarse, fine = split(state, x)
@@ -89,33 +89,27 @@ def write(state: State, rows: tensor, columns: tensor, x: tensor, mask: tensor) 
 
 @triton.jit
 def _accumulate(
-    total: tensor,
-    xs: tensor,
-    ws: tensor,
-    LOW: tl.constexpr,
-    LENGTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    total: tensor, xs: tensor, ws: tensor, LENGTH: tl.constexpr, STRIDE: tl.constexpr, DEPTH: tl.constexpr
 ) -> tensor:
-    """Add the product with the high limb, and with the low one at `ws + LOW` unless LOW is 0."""
-    APART: tl.constexpr = total.shape[0] * total.shape[1] <= 1024  # two sums halve a small tile's latency
-    small = tl.zeros_like(total)
+    """Add the product of one limb of the statistics with one limb of the weight.
+
+    The loop must hold a single `tl.dot`: Triton 3.6 and 3.7 miscompile two that share a sum, for sm_100.
+    """
     for _ in range(LENGTH // DEPTH):
-        x = tl.load(xs)
-        if LOW:
-            if APART:
-                small = tl.dot(x, tl.load(ws + LOW), small)
-            else:
-                total = tl.dot(x, tl.load(ws + LOW), total)
-        total = tl.dot(x, tl.load(ws), total)
+        total = tl.dot(tl.load(xs), tl.load(ws), total)
         xs += DEPTH
         ws += DEPTH * STRIDE
-    return total + small if APART else total
+    return total
 
 
 @triton.jit
 def product(
-    source: State, weight: Weight, rows: tensor, columns: tensor, UP: tl.constexpr, DEPTH: tl.constexpr
+    source: Statistics,
+    weight: PackedWeight,
+    rows: tensor,
+    columns: tensor,
+    UP: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tensor:
     """The field of `source` on some columns of the other layer: the hidden one if UP."""
     inner = tl.arange(0, DEPTH)
@@ -124,18 +118,19 @@ def product(
     xs = source.limbs + rows[:, None] * source.pitch + inner[None, :]
     ws = weight.limbs + columns.to(tl.int64)[None, :] * ACROSS + inner.to(tl.int64)[:, None] * ALONG
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    # The low limb comes first: tensor cores truncate their sums, so a large sum would swallow its small terms.
+    leading = xs + source.padded if source.wide else xs
+    total = _accumulate(total, leading, ws + weight.columns, source.padded, ALONG, DEPTH)
+    total = _accumulate(total, leading, ws, source.padded, ALONG, DEPTH)
     if source.wide:  # fine times low is below float32's rounding, which leaves three products
-        total = _accumulate(total, xs + source.padded, ws, weight.columns, source.padded, ALONG, DEPTH)
-        total = with_gain(source, _accumulate(total * COARSE, xs, ws, 0, source.padded, ALONG, DEPTH))
-    else:
-        total = _accumulate(total, xs, ws, weight.columns, source.padded, ALONG, DEPTH)
+        total = with_gain(source, _accumulate(total * COARSE, xs, ws, source.padded, ALONG, DEPTH))
     return total * unit(weight)
 
 
 @triton.jit
 def pack_weight(
     matrix: tensor,
-    weight: Weight,
+    weight: PackedWeight,
     padded_height: tensor,
     height: tensor,
     width: tensor,
@@ -156,7 +151,7 @@ def pack_weight(
 
 @triton.jit(do_not_specialize=["chains"])
 def pack_state(
-    statistics: tensor, state: State, chains: tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    statistics: tensor, state: Statistics, chains: tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     rows, live, first = tile(chains, state.padded, ROWS, COLUMNS)
     rows, columns = rows[:, None], (first + tl.arange(0, COLUMNS))[None, :]

@@ -34,24 +34,5 @@ def uniform(bits: tensor) -> tensor:
 
 
 @triton.jit
-def coin(logit: tensor, u: tensor) -> tensor:
-    """u < sigmoid(logit), without a division. 1 - u is exact, so the two tails are equally right."""
-    return u * tl.exp2(logit * -1.4426950408889634) < 1.0 - u
-
-
-@triton.jit
 def gumbel(u: tensor) -> tensor:
     return -tl.log(-tl.log(u))
-
-
-@triton.jit
-def normal(u: tensor) -> tensor:
-    """The normal quantile, by Giles's polynomials for erfinv. Unlike Box-Muller, it takes one word."""
-    w = -tl.log(4.0 * u * (1.0 - u))
-    x = w - 2.5
-    centre = (((2.81022636e-08 * x + 3.43273939e-07) * x - 3.5233877e-06) * x - 4.39150654e-06) * x
-    centre = ((((centre + 2.1858087e-04) * x - 1.25372503e-03) * x - 4.17768164e-03) * x + 0.246640727) * x
-    x = tl.sqrt(tl.abs(w)) - 3.0
-    tail = (((-2.00214257e-04 * x + 1.00950558e-04) * x + 1.34934322e-03) * x - 3.67342844e-03) * x
-    tail = ((((tail + 5.73950773e-03) * x - 7.6224613e-03) * x + 9.43887047e-03) * x + 1.00167406) * x
-    return 1.4142135623730951 * (2.0 * u - 1.0) * tl.where(w < 5.0, centre + 1.50140941, tail + 2.83297682)

@@ -9,32 +9,45 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .. import units
 from ..base import Record
+from ..units import omitted_log_normalizer
 from . import tiles
-from .draws import GAUSSIAN, SPIN, Law, choose, table
-from .limbs import State, Weight, product, read, tile
-from .sides import Side
+from .draws import Conditional, parameter_tiles
+from .families import FAMILIES
+from .layers import DeviceLayer
+from .limbs import PackedWeight, Statistics, product, read, tile
 
 _TILE = tiles.Tile(64, 64, 64, 8, 3)
 _MOST_PROBES = 16  # more are a matrix product
 
 
 @triton.jit
-def _softplus(x: tensor) -> tensor:
-    return tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x)))
+def _linear_energy(statistic: tensor, parameters: tl.tuple) -> tensor:
+    return -parameters[0] * statistic
+
+
+@triton.jit
+def _by_family(
+    layer: Conditional, functions: tl.tuple, columns: tensor, x: tensor, parameters: tl.tuple
+) -> tensor:
+    result = functions[0](x, parameters)
+    for kind in tl.static_range(1, len(functions)):
+        result = tl.where(tl.load(layer.kinds + columns) == kind, functions[kind](x, parameters), result)
+    return result
 
 
 @triton.jit(do_not_specialize=["chains", "total"])
 def summary_terms(
-    tape: State,
-    law: Law,
-    source: State,
-    weight: Weight,
+    tape: Statistics,
+    layer: Conditional,
+    source: Statistics,
+    weight: PackedWeight,
     probes: tensor,
     out: tensor,
     chains: tensor,
     total: tensor,
+    energies: tl.tuple,
+    log_normalizers: tl.tuple,
     HIDDEN: tl.constexpr,
     PROBES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -47,43 +60,45 @@ def summary_terms(
     if HIDDEN:
         field = product(source, weight, rows, columns, True, DEPTH)
     down, across = rows[:, None], columns[None, :]
-    t, natural = read(tape, down, across), table(law, law.natural, law.natural_stride, down % chains, across)
-    energy = -natural * t
-    if (law.families >> GAUSSIAN) & 1:
-        energy = choose(law, across, GAUSSIAN, 0.5 * (t - natural) * (t - natural), energy)
+    t, parameters = read(tape, down, across), parameter_tiles(layer, down % chains, across)
+    energy = _by_family(layer, energies, across, t, parameters)
     free = energy
     if HIDDEN:
         energy -= field * t
-        x = natural + field
-        free = -_softplus(x)
-        if (law.families >> SPIN) & 1:
-            free = choose(law, across, SPIN, x - _softplus(2.0 * x), free)
+        free = -_by_family(layer, log_normalizers, across, field, parameters)
 
     at = out + (first // COLUMNS).to(tl.int64) * (2 + PROBES) * total + rows
-    tl.store(at, tl.sum(tl.where(across < law.width, energy, 0.0), 1), live)
+    tl.store(at, tl.sum(tl.where(across < layer.width, energy, 0.0), 1), live)
     at += total
-    tl.store(at, tl.sum(tl.where(across < law.width, free, 0.0), 1), live)
+    tl.store(at, tl.sum(tl.where(across < layer.width, free, 0.0), 1), live)
     for probe in range(PROBES):
         at += total
         tl.store(
-            at, tl.sum(t * tl.load(probes + probe * law.width + across, across < law.width, 0.0), 1), live
+            at,
+            tl.sum(t * tl.load(probes + probe * layer.width + across, across < layer.width, 0.0), 1),
+            live,
         )
 
 
-def can_summarize(hidden: Side, record: Record) -> bool:
-    binary = not hidden.law.families.value & (1 << units.GAUSSIAN | 1 << units.CATEGORICAL)
-    return binary and all(len(probes) <= _MOST_PROBES for probes in record.probes or ())
+def can_summarize(hidden: DeviceLayer, record: Record) -> bool:
+    return not len(hidden.units.spans) and all(len(probes) <= _MOST_PROBES for probes in record.probes or ())
 
 
-def _sums(side: Side, tape: State, source: State, weight: Weight, probes: Tensor | None) -> Tensor:
+def _sums(
+    side: DeviceLayer, tape: Statistics, source: Statistics, weight: PackedWeight, probes: Tensor | None
+) -> Tensor:
     """(draws, chains, 2 + probes)"""
     (draws, chains, _), count = tape.limbs.shape, 0 if probes is None else len(probes)
     shape = _TILE.within(source.padded.value, side.padded)
     out = tape.limbs.new_empty(side.padded // shape.COLUMNS, 2 + count, draws, chains, dtype=torch.float32)
+    files, hidden = [FAMILIES[name] for name in side.units.families], tape is not source
     summary_terms[tiles.grid(draws * chains, side.padded, shape.ROWS, shape.COLUMNS)](
-        *(tape, side.law, source, weight),
+        *(tape, side.conditional, source, weight),
         out if probes is None or not count else probes.to(out.dtype).contiguous(),  # unread if there are none
-        *(out, chains, draws * chains, tape is not source, count),
+        *(out, chains, draws * chains),
+        tuple(getattr(file, "energy", _linear_energy) for file in files),
+        tuple(file.log_normalizer for file in files) if hidden else None,
+        *(hidden, count),
         **shape._asdict(),
         **tiles.FUSED,
     )
@@ -91,14 +106,19 @@ def _sums(side: Side, tape: State, source: State, weight: Weight, probes: Tensor
 
 
 def summarize(
-    sides: tuple[Side, Side], tapes: tuple[State, State], weight: Weight, record: Record
+    sides: tuple[DeviceLayer, DeviceLayer],
+    tapes: tuple[Statistics, Statistics],
+    weight: PackedWeight,
+    record: Record,
 ) -> dict[str, Tensor]:
     """The energies and probes of `reference.observe`."""
     probes = record.probes or (None, None)
     visible = _sums(sides[0], tapes[0], tapes[0], weight, probes[0])
     hidden = _sums(sides[1], tapes[1], tapes[0], weight, probes[1])
-    seen = dict(zip(("energy", "free_energy"), (visible[..., :2] + hidden[..., :2]).unbind(-1)))
-    seen = seen if record.energies else {}
+    seen = {}
+    if record.energies:
+        seen["energy"], free_energy = (visible[..., :2] + hidden[..., :2]).unbind(-1)
+        seen["free_energy"] = free_energy - omitted_log_normalizer(sides[1].layer)
     if record.probes:
         seen["probes"] = torch.cat([visible[..., 2:], hidden[..., 2:]], -1)
     return seen

@@ -4,18 +4,18 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .draws import Law, Schedule, draw, due, keep, rates, table
-from .limbs import State, Weight, product, read, tile, write
+from .draws import Conditional, Schedule, draw, due, keep, rates, table
+from .limbs import PackedWeight, Statistics, product, read, tile, write
 
 
 @triton.jit(do_not_specialize=["chains", "every", "offset"])
 def half_sweep(
-    source: State,
-    weight: Weight,
-    target: State,
-    law: Law,
+    source: Statistics,
+    weight: PackedWeight,
+    target: Statistics,
+    layer: Conditional,
     schedule: Schedule,
-    tape: State,
+    tape: Statistics,
     scratch: tensor,
     chains: tensor,
     every: tensor,
@@ -30,10 +30,10 @@ def half_sweep(
     rows, live, first = tile(chains, target.padded, ROWS, COLUMNS)
     columns = first + tl.arange(0, COLUMNS)
     field = product(source, weight, rows, columns, UP, DEPTH)
-    new, scores = draw(law, schedule, field, rows, first, chains, offset, UP)
+    new, scores = draw(layer, schedule, field, rows, first, chains, offset, UP)
     down, across, mask = rows[:, None], columns[None, :], live[:, None]
-    if law.clamp is not None:
-        held = table(law, law.clamp, law.clamp_stride, down, across) != 0
+    if layer.clamp is not None:
+        held = table(layer, layer.clamp, layer.clamp_stride, down, across) != 0
         new = tl.where(held, read(target, down, across), new)
     write(target, down, across, new, mask)
     if scratch is not None:
@@ -43,7 +43,7 @@ def half_sweep(
     if recorded:
         keep(tape, number * chains + down, across, new, mask)
         if schedule.slopes is not None:
-            rate = rates(law, field, down, across, UP)
+            rate = rates(layer, field, down, across, UP)
             slot = number * schedule.slots + SLOT + first // COLUMNS
             tl.store(schedule.slopes + slot * chains + rows, tl.sum(rate * new, 1), live)
             if scratch is not None:
@@ -52,10 +52,10 @@ def half_sweep(
 
 @triton.jit(do_not_specialize=["chains", "every", "offset"])
 def pick(
-    target: State,
-    law: Law,
+    target: Statistics,
+    layer: Conditional,
     schedule: Schedule,
-    tape: State,
+    tape: Statistics,
     scratch: tensor,
     chains: tensor,
     every: tensor,
@@ -67,10 +67,10 @@ def pick(
     MOST: tl.constexpr,
 ) -> None:
     """Switch on the best row of each categorical unit, whose rows may lie in several tiles of the product."""
-    rows, live, first = tile(chains, (law.span_count + UNITS - 1) // UNITS * UNITS, ROWS, UNITS)
+    rows, live, first = tile(chains, (layer.span_count + UNITS - 1) // UNITS * UNITS, ROWS, UNITS)
     units = (first + tl.arange(0, UNITS))[None, :]
-    begin = tl.load(law.spans + 2 * units, units < law.span_count, 0)
-    end = tl.load(law.spans + 2 * units + 1, units < law.span_count, 0)
+    begin = tl.load(layer.spans + 2 * units, units < layer.span_count, 0)
+    end = tl.load(layer.spans + 2 * units + 1, units < layer.span_count, 0)
     down = rows[:, None]
     line = scratch + down * (2 * target.padded)
     best = tl.full((ROWS, UNITS), float("-inf"), tl.float32)
@@ -82,9 +82,9 @@ def pick(
         leader = tl.min(tl.where(scores == top[:, :, None], columns, target.padded), 2)
         winner, best = tl.where(top > best, leader, winner), tl.maximum(top, best)
 
-    mask = live[:, None] & (units < law.span_count)
-    if law.clamp is not None:
-        mask = mask & (table(law, law.clamp, law.clamp_stride, down, begin) == 0)
+    mask = live[:, None] & (units < layer.span_count)
+    if layer.clamp is not None:
+        mask = mask & (table(layer, layer.clamp, layer.clamp_stride, down, begin) == 0)
     one = tl.full((ROWS, UNITS), 1.0, tl.float32)
     write(target, down, winner, one, mask)
     recorded, number = due(schedule, offset, every)
@@ -98,8 +98,8 @@ def pick(
 
 @triton.jit(do_not_specialize=["chains"])
 def hidden_field(
-    source: State,
-    weight: Weight,
+    source: Statistics,
+    weight: PackedWeight,
     out: tensor,
     chains: tensor,
     WIDTH: tl.constexpr,

@@ -1,6 +1,6 @@
 """How the work is cut up. No choice here changes a random number.
 
-`extras` counts what a draw holds in registers beyond a plain one: see `Side.extras`.
+`extras` counts what a draw holds in registers beyond a plain one: see `DeviceLayer.extras`.
 """
 
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class Tile(NamedTuple):
     DEPTH: int
     num_warps: int
     num_stages: int
+    maxnreg: int = 255  # without it, ptxas spills a few registers to fit more programs
 
     def within(self, inner: int, columns: int) -> "Tile":
         return self._replace(COLUMNS=min(self.COLUMNS, columns), DEPTH=min(self.DEPTH, inner))
@@ -48,8 +49,7 @@ class Tile(NamedTuple):
 
 # For a long product, whose draw hardly counts.
 _LONG = Tile(128, 128, 64, 8, 3)
-# With two weight limbs this reuses its loads as well as a plain 128 × 128 product. Two such programs fit a
-# Hopper multiprocessor, so one can draw while the other multiplies.
+# Two such programs fit a Hopper multiprocessor, so one can draw while the other multiplies.
 _LARGE = Tile(128, 64, 64, 8, 3)
 # Few chains wait on latency instead: they take many narrow programs with many loads in flight.
 _SMALLER = (Tile(64, 32, 64, 4, 4), Tile(64, 16, 64, 4, 6), Tile(16, 16, 64, 2, 8))

@@ -39,3 +39,17 @@ def resources(kernel, folder):
     path.write_bytes(kernel.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+
+
+def most_products_in_a_loop(kernel):
+    """Of the `for` loops, which Triton pipelines. Two products with one sum there go wrong on sm_100."""
+    loops = re.findall(r"^( +)\S.*scf\.for .*\n((?:\1 .*\n)+)", kernel.asm["ttir"], re.MULTILINE)
+    assert len(loops) or "scf.for" not in kernel.asm["ttir"]
+    return max((body.count("tt.dot ") for _, body in loops), default=0)
+
+
+def chained_products(kernel):
+    """The products whose result is the starting sum of another."""
+    products = re.findall(r"(%\w+) = tt\.dot %\w+, %\w+, (%\w+)", kernel.asm["ttir"])
+    assert products
+    return {result for result, _ in products} & {start for _, start in products}

@@ -6,7 +6,7 @@ operations on the same memory, with none of the Python around them.
 
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import SimpleNamespace
+from itertools import cycle
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -70,6 +70,7 @@ class _Graph:
     def capture_begin(self, capture_error_mode):
         assert self.cuda.capturing is None, "captures cannot nest"
         assert self.cuda.current is not self.cuda.default, "the default stream cannot be captured"
+        self.stream = self.cuda.current
         self.cuda.capturing, self.random_state = self, torch.get_rng_state()
         self.recorder = _Recorder(self.nodes).__enter__()
 
@@ -89,13 +90,22 @@ class _Graph:
             node()
 
 
+class _Stream:
+    def __init__(self, name, waits):
+        self.name, self.waits = name, waits
+
+    def wait_stream(self, other):
+        self.waits.append((self.name, other.name))
+
+
 class FakeCuda:
     """Patches torch.cuda. `graphs` lists the graphs made, and `waits` each (waiting, awaited) stream."""
 
     def __init__(self, monkeypatch):
         self.graphs, self.waits, self.capturing = [], [], None
-        self.current = self.default = self.new_stream("default")
-        side = self.new_stream("side")
+        self.current = self.default = _Stream("default", self.waits)
+        side, pool = _Stream("side", self.waits), cycle([_Stream("own", self.waits) for _ in range(32)])
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: next(pool))
         monkeypatch.setattr(graphs, "_side_stream", lambda device, thread: side)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: _Graph(self))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda: self.current)
@@ -103,9 +113,6 @@ class FakeCuda:
         monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
         monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: nullcontext())
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing is not None)
-
-    def new_stream(self, name):
-        return SimpleNamespace(name=name, wait_stream=lambda other: self.waits.append((name, other.name)))
 
     @contextmanager
     def use(self, stream):

@@ -5,15 +5,20 @@ from functools import partial
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from contract import PAIRINGS, Contract
 from fake_graphs import FakeCuda
 from kernel_checks import EVERYTHING, TRAININGS, KernelChecks, tiled, trained
+from oracle import SIGNIFICANCE, Truth, p_value, random_rbm
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
+from pyro_rbm import backends, gibbs
 from pyro_rbm.backends import Record
-from pyro_rbm.backends.cuda import graphs, tiles
+from pyro_rbm.backends.cuda import graphs, layers, limbs, resident, self_check, tiles
 from pyro_rbm.backends.cuda.chains import TritonChains
+from pyro_rbm.backends.cuda.families import bernoulli
 from pyro_rbm.training import loop, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in (exp2|multiply)")  # saturated units
@@ -77,6 +82,75 @@ class TestTiled(Interpreted):
         super().test_one_sweep_and_the_stationary_law(visible, hidden)
 
 
+@triton.jit
+def upside_down(x, u, parameters):
+    return (u * tl.exp(x) < 1.0 - u).to(tl.float32)
+
+
+@triton.jit
+def without_last_step(total, xs, ws, LENGTH: tl.constexpr, STRIDE: tl.constexpr, DEPTH: tl.constexpr):
+    for step in range(LENGTH // DEPTH - 1):
+        total = tl.dot(tl.load(xs + step * DEPTH), tl.load(ws + step * DEPTH * STRIDE), total)
+    return total
+
+
+@triton.jit
+def no_rates(layer, field, rows, columns, UP: tl.constexpr):
+    return tl.zeros_like(field)
+
+
+class TestKernelsCheckThemselves:
+    @pytest.fixture(autouse=True)
+    def new_process_with_a_gpu(self, monkeypatch):
+        monkeypatch.setattr(self_check, "_passed", set())
+        monkeypatch.setattr(self_check, "_faults", {})
+        monkeypatch.setitem(backends._BY_DEVICE, "cpu", "triton")
+        monkeypatch.setattr(layers, "_families", layers._families.__wrapped__)
+
+    def test_a_broken_draw_gives_way_to_torch_and_says_why(self, monkeypatch):
+        monkeypatch.setattr(bernoulli, "draw", upside_down)
+        rbm = random_rbm("bernoulli", "bernoulli", spread=0.5)
+        with pytest.warns(
+            RuntimeWarning, match=r"plain torch.* of its .* draws of BernoulliLayer\(3\) differ"
+        ):
+            v, _ = gibbs(rbm, torch.zeros(4000, 3), 30)
+        truth = Truth(rbm)
+        assert p_value(v, truth.v, truth.p_v) > SIGNIFICANCE
+        assert backends.choose(rbm.machine()).name == "reference"
+        with pytest.raises(RuntimeError, match="failed its check"):
+            gibbs(rbm, v, backend="triton")
+
+    @pytest.mark.parametrize("call", [lambda chains: chains.run(1), lambda chains: chains.hidden_field()])
+    def test_a_broken_product_is_found_though_the_models_weights_are_zero(self, monkeypatch, call):
+        monkeypatch.setattr(limbs, "_accumulate", without_last_step)
+        with backends.use_backend("triton"):
+            chains = backends.start(random_rbm(200, 70, spread=0.0).machine(), torch.zeros(1, 200))
+        with pytest.raises(
+            RuntimeError, match="triton backend cannot run this model: a kernel failed its check"
+        ):
+            call(chains)
+
+    def test_a_variant_that_is_first_needed_in_mid_run_is_checked_then(self, monkeypatch):
+        monkeypatch.setattr(resident, "rates", no_rates)
+        chains = backends.start(random_rbm(5, 4).machine(), torch.zeros(9, 5))
+        chains.run(2)
+        assert chains.name == "triton"
+        with pytest.warns(RuntimeWarning, match="record of slope is off"):
+            kept = chains.run(2, record=EVERYTHING)
+        expected = backends.observe(chains.machine, *chains.state(), None, EVERYTHING)
+        torch.testing.assert_close(kept["slope"][:, 0], expected["slope"])
+
+    def test_a_check_is_made_once_and_takes_nothing_from_the_seed(self, monkeypatch):
+        checks, check = [], self_check._check_sweeps
+        monkeypatch.setattr(self_check, "_check_sweeps", lambda *given: checks.append(check(*given)))
+        rbm, draws = random_rbm(20, 9, spread=0.3), []
+        for _ in range(2):
+            torch.manual_seed(0)
+            draws.append((*gibbs(rbm, torch.zeros(7, 20), 2), torch.rand(1)))
+        assert len(checks) == 1
+        torch.testing.assert_close(*draws, rtol=0, atol=0)
+
+
 class TestKernels(KernelChecks):
     device = "cpu"
 
@@ -131,6 +205,6 @@ class TestKernels(KernelChecks):
             builder, "set_grid_idx", lambda *index: setattr(builder, "grid_idx", (2**23, 0, 0))
         )
         up.count, up.grid = count, (1,)
-        plan = chains._plan(chains._needs(1, None, Record())[1])
-        up.launch(chains.engine.weight, plan, plan.hidden, 0)
+        buffers = chains._buffers(chains._needs(1, None, Record()))
+        up.launch(chains.engine.weight, buffers, buffers.hidden, 0)
         assert torch.equal(ends[1].view(16, 16), expected.half())

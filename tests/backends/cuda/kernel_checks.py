@@ -26,6 +26,7 @@ from pyro_rbm.backends.cuda import chains as chains_module
 from pyro_rbm.backends.cuda import noise, tiles
 from pyro_rbm.backends.cuda.chains import TritonChains
 from pyro_rbm.backends.cuda.engines import Resident, Tiled
+from pyro_rbm.backends.cuda.families import bernoulli, gaussian
 from pyro_rbm.core.machine import Machine
 from pyro_rbm.core.weights import Dense
 
@@ -44,10 +45,10 @@ def transforms(bits, out, COUNT: tl.constexpr):
     at = tl.arange(0, COUNT)
     u = noise.uniform(tl.load(bits + at).to(tl.uint32))
     tl.store(out + at, u)
-    tl.store(out + COUNT + at, noise.normal(u))
+    tl.store(out + COUNT + at, gaussian.normal(u))
     tl.store(out + 2 * COUNT + at, noise.gumbel(u))
-    tl.store(out + 3 * COUNT + at, noise.coin(tl.full((COUNT,), 17.0, tl.float32), u).to(tl.float32))
-    tl.store(out + 4 * COUNT + at, noise.coin(tl.full((COUNT,), -17.0, tl.float32), u).to(tl.float32))
+    tl.store(out + 3 * COUNT + at, bernoulli.is_on(tl.full((COUNT,), 17.0, tl.float32), u).to(tl.float32))
+    tl.store(out + 4 * COUNT + at, bernoulli.is_on(tl.full((COUNT,), -17.0, tl.float32), u).to(tl.float32))
 
 
 def discrete(size):

@@ -1,13 +1,14 @@
 """When graphs are captured and replayed, against a stand-in for torch.cuda."""
 
 import gc
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
 import torch
 from fake_graphs import FakeCuda
 
-from pyro_rbm.backends.cuda.graphs import Replays, capture
+from pyro_rbm.backends.cuda.graphs import SweepGraphs, capture
 from pyro_rbm.training.graph import graphed
 
 CUDA = torch.device("cuda")
@@ -34,8 +35,19 @@ def test_every_call_makes_one_update_with_its_own_batch(cuda):
         expected = 1.5 * expected + (rows.sum() if weights is None else rows.sum(1) @ weights)
         torch.testing.assert_close(total, expected)
     assert sorted(graph.replays for graph in cuda.graphs) == [2, 2, 17]
-    assert streams == ["side"] * 12  # three warm-ups and a capture for each of three shapes
-    assert cuda.waits == [("side", "default"), ("default", "side")] * 12
+    assert Counter(streams) == {"side": 9, "own": 3}  # three warm-ups and a capture for each of three shapes
+    assert cuda.waits == [wait for name in streams for wait in ((name, "default"), ("default", name))]
+
+
+def test_a_graph_that_may_use_cublas_shares_its_stream_with_no_other(cuda):
+    """Even after torch's pool of streams has gone round, and among the short-lived graphs of sweeps."""
+    total = torch.zeros(())
+    lasting = capture(lambda: total.add_(1), CUDA)
+    for _ in range(70):
+        cuda.graphs.clear()
+        sweeps_done([100])
+        capture(lambda: total.add_(1), CUDA)
+        assert len({graph.stream for graph in (lasting, *cuda.graphs)}) == 3
 
 
 def test_a_named_batch_keeps_its_names_and_is_left_untouched(cuda):
@@ -58,7 +70,7 @@ def test_a_step_that_reads_a_value_fails_and_the_capture_is_closed(cuda):
 
 
 def sweeps_done(runs):
-    done, replays = torch.zeros((), dtype=torch.long), Replays(CUDA)
+    done, replays = torch.zeros((), dtype=torch.long), SweepGraphs(CUDA)
     for sweeps in runs:
         replays.run(done.add_, sweeps)
     return done
@@ -74,7 +86,7 @@ def test_sweeps_are_captured_only_once_that_pays(cuda, runs, replays):
 
 
 def test_nothing_is_captured_inside_an_outer_capture(cuda):
-    done, replays = torch.zeros((), dtype=torch.long), Replays(CUDA)
+    done, replays = torch.zeros((), dtype=torch.long), SweepGraphs(CUDA)
     replays.run(done.add_, 100)
     outer = capture(lambda: replays.run(done.add_, 100), CUDA)
     outer.replay()

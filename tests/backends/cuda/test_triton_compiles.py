@@ -1,4 +1,4 @@
-"""Every kernel builds for Ampere and Hopper, as the back end would launch it."""
+"""Every kernel builds for Ampere, Hopper and Blackwell, as the back end would launch it."""
 
 import re
 
@@ -12,7 +12,7 @@ from pyro_rbm.core.machine import Machine
 
 triton = pytest.importorskip("triton")
 
-from ahead_of_time import compiling, resources  # noqa: E402
+from ahead_of_time import chained_products, compiling, most_products_in_a_loop, resources  # noqa: E402
 
 from pyro_rbm.backends.cuda.chains import TritonChains  # noqa: E402
 
@@ -51,12 +51,13 @@ def mixed(size, categories):
     return [GaussianLayer(size), CategoricalLayer(2, [3, categories]), SpinLayer(size), BernoulliLayer(size)]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])
 def test_kernels_build_on_tensor_cores_without_spills(capability, tmp_path):
     with compiling(capability) as kernels:
         plain(on_meta(784, 500), 131_072)
         plain(on_meta(784, 500), 4).hidden_field()
         plain(on_meta(32, 32), 131_072)
+        plain(on_meta(GaussianLayer(128), 64), 1000)
         with_every_option(on_meta(mixed(100, 70), 500), 131_072)
         with_every_option(on_meta(mixed(5, 2), 12), 100)
     assert {kernel.name for kernel in kernels.values()} == KERNELS
@@ -64,10 +65,15 @@ def test_kernels_build_on_tensor_cores_without_spills(capability, tmp_path):
         registers, stack = resources(kernel, tmp_path)
         assert stack == 0, f"{kernel.name} spills, with {registers} registers"
         assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
-        products = re.findall(r"mma(?:_async)?\.sync\.aligned\S+", kernel.asm["ptx"])
+        products = re.findall(r"mma(?:_async)?\.sync\.aligned\S+|tcgen05\.mma\S+", kernel.asm["ptx"])
         assert products or kernel.name not in {"half_sweep", "hidden_field", "resident_sweeps"}
-        assert all(".f32.f16.f16" in product for product in products)  # never tf32
-    assert any("wgmma" in kernel.asm["ptx"] for kernel in kernels.values()) == (capability == 90)
+        assert all(re.search(r"\.f32\.f16\.f16|kind::f16", product) for product in products)  # never tf32
+        assert kernel.name != "resident_sweeps" or not chained_products(kernel)
+        assert most_products_in_a_loop(kernel) <= 1
+    for instruction, generation in (("wgmma", 90), ("tcgen05.mma", 100)):
+        assert any(instruction in kernel.asm["ptx"] for kernel in kernels.values()) == (
+            capability == generation
+        )
 
 
 def test_cpu_tensors_are_refused_outside_the_interpreter():

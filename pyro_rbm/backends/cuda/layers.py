@@ -9,9 +9,10 @@ from torch import Tensor
 from triton.language import constexpr
 
 from ...layers import Layer
-from ..units import GAUSSIAN, units
-from .draws import Law
-from .limbs import COARSE, State, Weight, pack_state, pack_weight
+from ..units import Units, parameter_table, units
+from .draws import Conditional
+from .families import FAMILIES
+from .limbs import COARSE, PackedWeight, Statistics, pack_state, pack_weight
 from .tiles import FUSED, grid, padded
 
 _PACKED_ROWS = 16
@@ -21,9 +22,11 @@ def _peak(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, torch.inf)
 
 
-def packed(matrix: Tensor) -> Weight:
+def packed(matrix: Tensor) -> PackedWeight:
     height, width = map(padded, matrix.shape)
-    weight = Weight(matrix.new_empty(height, 2 * width, dtype=torch.float16), _peak(matrix), constexpr(width))
+    weight = PackedWeight(
+        matrix.new_empty(height, 2 * width, dtype=torch.float16), _peak(matrix), constexpr(width)
+    )
     columns = min(width, 64)
     pack_weight[grid(height, width, _PACKED_ROWS, columns)](
         matrix, weight, height, *matrix.shape, *matrix.stride(), _PACKED_ROWS, columns, **FUSED
@@ -32,21 +35,20 @@ def packed(matrix: Tensor) -> Weight:
 
 
 @cache  # never dropped: captured graphs point into these tensors
-def _families(kinds: bytes, spans: bytes, device: torch.device) -> tuple[Any, ...]:
-    """The members of `Law` from `kinds` on, copied to the device once."""
-    kind, span = np.frombuffer(kinds, np.int32), np.frombuffer(spans, np.int32)
-    present = np.unique(kind).tolist()
-    rows = np.pad(kind, (0, padded(len(kind)) - len(kind)))
+def _families(units: Units, device: torch.device) -> tuple[Any, ...]:
+    """The members of `Conditional` from `kinds` on, copied to the device once."""
+    width = len(units.kinds)
+    kinds = np.pad(units.kinds, (0, padded(width) - width))
     return (
-        torch.tensor(rows, device=device) if len(present) > 1 else None,
-        constexpr(sum(1 << k for k in present)),
-        torch.tensor(span, device=device) if len(span) else None,
-        constexpr(len(span) // 2),
-        constexpr(len(kind)),
+        torch.tensor(kinds, device=device) if len(units.families) > 1 else None,
+        tuple(FAMILIES[name].draw for name in units.families),
+        torch.tensor(units.spans, device=device) if len(units.spans) else None,
+        constexpr(len(units.spans)),
+        constexpr(width),
     )
 
 
-def _table(rows: Tensor | None) -> tuple[Tensor | None, constexpr]:
+def _table(rows: Tensor | None) -> tuple[Any, constexpr]:
     """A table, and its stride from chain to chain."""
     if rows is None:
         return None, constexpr(0)
@@ -55,57 +57,61 @@ def _table(rows: Tensor | None) -> tuple[Tensor | None, constexpr]:
     return rows.contiguous(), constexpr(rows.shape[1] if rows.ndim == 2 else 0)
 
 
-class Side:
+class DeviceLayer:
     """One layer of many chains.
 
     Attributes:
         state: The statistics now.
         drawn: The same buffer, as a draw leaves it. Discrete units then need one limb, unless they are
             clamped: a clamped value, like a start, may be a grey level.
+        variant: All about the layer that decides which code Triton compiles.
         start: The starting values. They are dropped after the first sweep, unless some are clamped.
     """
 
     def __init__(
         self, layer: Layer, count: int, start: Tensor | None, clamp: Tensor | None, base: Tensor | None
     ) -> None:
-        natural, (kinds, spans) = layer.natural, units(layer)
         self.layer, self.clamp, self.padded = layer, clamp, padded(layer.width)
-        self.most = int((spans[:, 1] - spans[:, 0]).max(initial=0))
-        self.law = Law(
-            *_table(natural),
+        self.units, parameters = units(layer), parameter_table(layer)
+        natural = parameters[..., 0, :]
+        flat, stride = _table(parameters.flatten(-2))
+        self.conditional = Conditional(
+            flat.split(layer.width, -1),
+            stride,
             *_table(None if base is None else base.to(natural.dtype)),
             *_table(None if clamp is None else layer.per_row(clamp).view(torch.uint8)),
-            *_families(kinds.tobytes(), spans.tobytes(), natural.device),
+            *_families(self.units, natural.device),
         )
         if start is None and clamp is not None:
             start = natural.new_zeros(count, layer.size)
+        self.started = start is not None
         self.start = None if start is None else start.to(natural.dtype, copy=True)
         statistics = None if self.start is None else layer.statistic(self.start).contiguous()
 
         gain = None
-        if self.law.families.value & (1 << GAUSSIAN):
+        if not layer.levels:
             reach = _peak(natural) if statistics is None else _peak(natural).maximum(_peak(statistics))
             gain = (reach.mul(2.0**-20).clamp(min=1).view(torch.int32) & 0x7F800000).view(torch.float32)
         self.wide = gain is not None or clamp is not None
         pitch = self.padded * (2 if self.wide or start is not None else 1)
         limbs = natural.new_empty(count, pitch, dtype=torch.float16)
-        self.drawn = State(limbs, gain, *map(constexpr, (layer.width, self.padded, pitch, self.wide)))
+        self.drawn = Statistics(limbs, gain, *map(constexpr, (layer.width, self.padded, pitch, self.wide)))
         self.state = self.drawn._replace(wide=constexpr(pitch > self.padded))
         if statistics is not None:
             columns = min(self.padded, 64)
             pack_state[grid(count, self.padded, _PACKED_ROWS, columns)](
                 statistics, self.state, count, _PACKED_ROWS, columns, **FUSED
             )
+        tables = self.conditional
+        strides = tables.parameters_stride.value, tables.base_stride.value, tables.clamp_stride.value
+        self.variant = self.units, strides, base is None, clamp is None, self.started
+        # About how many more numbers the draw holds in registers, for each unit, than a plain Bernoulli draw does.
+        own_rows = (strides[0] + strides[1]) // layer.width
+        costly = {part.kernel for part in layer.parts if part.width > part.size or not part.levels}
+        mixed = len(self.units.families) > 1
+        self.extras = own_rows + len(costly) + mixed + parameters.shape[-2] - 1 + 2 * (clamp is not None)
 
-    @property
-    def extras(self) -> int:
-        """About how many more numbers the draw holds for each unit than a plain Bernoulli draw does."""
-        law = self.law
-        tables = sum(bool(stride) for stride in (law.natural_stride, law.base_stride))
-        families = (law.families.value >> GAUSSIAN).bit_count() + (law.kinds is not None)
-        return tables + families + 2 * (self.clamp is not None)
-
-    def values(self, state: State, dtype: torch.dtype = torch.float32) -> Tensor:
+    def values(self, state: Statistics, dtype: torch.dtype = torch.float32) -> Tensor:
         """A copy of the values in a state or a tape. Clamped units come back to the last bit."""
         statistics = state.limbs[..., : self.layer.width]
         if state.wide:
@@ -116,7 +122,7 @@ class Side:
             values = torch.where(self.clamp, self.start, values)
         return values.to(dtype).contiguous()
 
-    def tape(self, draws: int) -> State:
+    def tape(self, draws: int) -> Statistics:
         """Room for `draws` draws of every chain. A tape of none is blank: it has no limbs."""
         like, pitch = self.state.limbs, self.padded * (1 + self.wide)
         limbs = like.new_empty(draws, len(like), pitch) if draws else None
