@@ -1,25 +1,39 @@
 """Block Gibbs sampling as a Pyro MCMC kernel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .._util.checks import positive_count
+from .._util.modes import ordinary_torch
 from ..backends import choose, use_backend
 from ..sampling.starts import dispersed
-from ..tracing.graph import ModelGraph, check_repeatable, read
+from ..tracing.graph import ModelGraph
+from ..tracing.probes import confirmed
 from ..tracing.replay import forward_pass
+from ..tracing.site import Values
+from ..tracing.tracer import trace_model
 from .ancestral import AncestralSampler
 from .kernel import Kernel
 from .machine_sampler import MachineSampler, tiled
-from .metropolis.setup import Plan
-from .sampler import Sampler, Target
-from .sites import checked_start, describe
+from .metropolis.scheme import MetropolisScheme
+from .sampler import Sampler, Site, Target
+from .sites import checked_start, latent_sites
 from .target import as_target
 
-_WORK_AHEAD = 2**25  # weights times sweeps in one stretch of draws: milliseconds
+_WORK_AHEAD = (
+    2**25
+)  # weights times sweeps that are made ahead of Pyro's driver: milliseconds, wasted at the end
+
+
+class Scheme(Protocol):
+    """A way to sample a posterior that is not one RBM."""
+
+    def starts(self, count: int, data: Tensor | None) -> Values: ...
+
+    def sampler(self, values: Values, sweeps: int) -> Sampler: ...
 
 
 class BlockGibbs(Kernel):
@@ -53,14 +67,11 @@ class BlockGibbs(Kernel):
         with use_backend(backend):  # which checks the name
             self.backend = backend
 
-    @property
-    def reading(self) -> ModelGraph:
-        return self._prepared[0]
-
-    def prepare(self, call: Callable[[], Any]) -> None:
-        reading = read(call)
-        check_repeatable(reading)
-        sites, target = describe(reading, self.model), as_target(reading)
+    def prepare(self, call: Callable[[], Any]) -> tuple[ModelGraph, Scheme | None]:
+        graph = trace_model(call)
+        graph = confirmed(graph, graph.latent)
+        graph.check_repeatable()
+        sites, target, scheme = latent_sites(graph, self.model), as_target(graph), None
         if target is not None:
             with use_backend(self.backend):
                 choose(target.machine)
@@ -69,12 +80,18 @@ class BlockGibbs(Kernel):
                 f"The {self.backend} backend cannot run this model, since its posterior over {list(sites)} "
                 "is not one RBM. Use backend='auto', or declare observations with evidence()."
             )
-        self._prepared = (reading, None if target else self.plan(reading))
+        elif chained := {name: site for name, site in sites.items() if name not in graph.ancestral}:
+            scheme = self.scheme(graph, chained)
         self.sites, self.target = sites, target
+        return graph, scheme
 
-    def plan(self, reading: ModelGraph) -> Plan:
-        """How to move a model that is not one RBM."""
-        return Plan(reading, describe(reading, self.model))
+    def scheme(self, graph: ModelGraph, sites: dict[str, Site]) -> Scheme:
+        """How to sample these sites, whose posterior is not one RBM."""
+        return MetropolisScheme(graph, sites)
+
+    def machine_sampler(self, target: Target, starts: Values) -> Sampler:
+        """The chains of a posterior that is one RBM, from starts that are checked and complete."""
+        return MachineSampler(target, starts, self.sweeps)
 
     def lookahead(self) -> int:
         if self.target is None:
@@ -82,64 +99,62 @@ class BlockGibbs(Kernel):
         work = self.sweeps * self.target.rows * self.target.machine.weight.numel()
         return min(max(_WORK_AHEAD // work, 1), 256)
 
-    def _ancestral(self) -> frozenset[str]:
-        return self.reading.ancestral - {self.target.hidden if self.target else None}
-
-    def starts(self, count: int, data: Tensor | None = None) -> dict[str, Tensor]:
-        count, target = positive_count(count, "The number of chains"), self.target
-        with use_backend(self.backend), torch.no_grad():
-            values = (
-                self._prepared[1].starts(count, data) if target is None else self._layers(target, count, data)
-            )
-        if names := self._ancestral():
-            values |= forward_pass(self.reading, [n for n in self.sites if n in names])(values, count)
+    @ordinary_torch(default_device=True)
+    @torch.no_grad()
+    def starts(self, count: int, data: Tensor | None = None) -> Values:
+        count, (graph, scheme) = positive_count(count, "The number of chains"), self.prepared
+        values = scheme.starts(count, data) if scheme else {}
+        if self.target:
+            values = self._layer_starts(self.target, count, data)
+        if ancestral := self._ancestral_sites():
+            values |= forward_pass(graph, ancestral)(values, count)
         return {name: values[name].to(site.dtype) for name, site in self.sites.items()}
 
-    def _layers(self, target: Target, count: int, data: Tensor | None) -> dict[str, Tensor]:
+    @ordinary_torch(default_device=True)
+    @torch.no_grad()
+    def sampler(self, starts: Values) -> Sampler:
+        values, (graph, scheme), ancestral = self._completed(starts), self.prepared, self._ancestral_sites()
+        chains = scheme.sampler(values, self.sweeps) if scheme else None
+        parents = [name for name in self.sites if name not in ancestral]
+        if self.target:
+            with use_backend(self.backend), ordinary_torch():
+                chains = self.machine_sampler(self.target, values)
+            parents = [name for name in parents if any(name in graph.sites[n].parents for n in ancestral)]
+        if chains and not ancestral:
+            return chains
+        return AncestralSampler(chains, len(next(iter(values.values()))), graph, ancestral, parents)
+
+    def _ancestral_sites(self) -> dict[str, Site]:
+        names = self.prepared[0].ancestral - {self.target.hidden if self.target else None}
+        return {name: site for name, site in self.sites.items() if name in names}
+
+    @ordinary_torch()
+    def _layer_starts(self, target: Target, count: int, data: Tensor | None) -> Values:
         machine, _ = tiled(target, count)
-        v = self._as_site(target.visible, dispersed(machine, count * target.rows, data))
+        with use_backend(self.backend):
+            v = self._as_site(target.visible, dispersed(machine, count * target.rows, data))
         if target.hidden is None:
             return {target.visible: v}
         h = machine.hidden.draw(machine.hidden_field(v.flatten(0, -2)))
         return {target.visible: v, target.hidden: self._as_site(target.hidden, h)}
 
     def _as_site(self, name: str, rows: Tensor) -> Tensor:
-        node = self.reading.nodes[name]
-        return node.clamped(rows.reshape(-1, *node.value.shape))
+        site = self.prepared[0].sites[name]
+        return site.clamped(rows.reshape(-1, *site.value.shape))
 
-    def complete(self, starts: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _completed(self, starts: Values) -> Values:
         """Checked copies of `starts`, with dispersed values for the sites that it omits."""
         self.check_names(starts, "the initial values")
         if not starts:
             raise ValueError(f"starts is empty. Give values for some of {sorted(self.sites)}.")
-        first = next(iter(starts.values()))
-        count, nodes, target = len(first), self.reading.nodes, self.target
-        values = {name: checked_start(nodes[name], self.sites[name], x, count) for name, x in starts.items()}
+        count, graph, target = len(next(iter(starts.values()))), self.prepared[0], self.target
+        values = {name: checked_start(graph, name, start, count) for name, start in starts.items()}
         if target is None:
-            return (
-                values
-                if values.keys() >= self.sites.keys() - self._ancestral()
-                else self.starts(count) | values
-            )
+            return self.starts(count) | values if graph.latent - graph.ancestral - values.keys() else values
         if target.visible not in values:
-            values = self._layers(target, count, None) | values
+            values = self._layer_starts(target, count, None) | values
             if target.hidden in starts:  # a sweep begins with h, so it has to leave its mark on v
                 machine = tiled(target, count)[0]
                 v = machine.visible.draw(machine.visible_field(values[target.hidden].flatten(0, -2)))
                 values[target.visible] = self._as_site(target.visible, v)
         return values
-
-    def sampler(self, starts: dict[str, Tensor]) -> Sampler:
-        values = self.complete(starts)
-        with use_backend(self.backend):
-            if self.target is None:
-                chains = self._prepared[1].sampler(values, self.sweeps)
-            else:
-                chains = self.machine_sampler(self.target, values)
-        if names := self._ancestral():
-            return AncestralSampler(chains, len(next(iter(values.values()))), self.reading, names, self.sites)
-        return chains
-
-    def machine_sampler(self, target: Target, starts: dict[str, Tensor]) -> Sampler:
-        """The chains of a posterior that is one RBM, from starts that are checked and complete."""
-        return MachineSampler(target, starts, self.sweeps)

@@ -9,16 +9,17 @@ from pyro.infer import NUTS
 from torch import Tensor
 from torch.distributions import biject_to
 
-from ..tracing.density import Density
 from ..tracing.graph import ModelGraph
-from ..tracing.node import refusal
-from ..tracing.replay import Values, replay
-from .gibbs_kernel import BlockGibbs
-from .metropolis.blocks import check_proper
-from .metropolis.sampler import StepwiseSampler, Walk, settled_walk
-from .metropolis.setup import Plan
+from ..tracing.site import TracedSite, Values, refusal
+from .gibbs_kernel import BlockGibbs, Scheme
+from .metropolis.blocks import check_unmasked
+from .metropolis.checks import check_normalised
+from .metropolis.density import ConditionalDensity
+from .metropolis.sampler import MetropolisSampler, StepwiseSampler
+from .metropolis.scheme import MetropolisScheme
 from .sampler import Sampler, Site
-from .sites import describe
+
+_USUAL_WARMUP = 256  # steps that NUTS plans its adaptation for, if it is warmed up without notice
 
 
 class GibbsNUTS(BlockGibbs):
@@ -55,153 +56,143 @@ class GibbsNUTS(BlockGibbs):
         NUTS(potential_fn=torch.sum, **nuts)  # which checks the options
         self.nuts = nuts
 
-    def plan(self, reading: ModelGraph) -> Plan:
-        sites = describe(reading, self.model)
-        continuous = [
-            name for name in sites if name not in reading.ancestral and reading.nodes[name].is_continuous
-        ]
-        if not continuous:
-            return Plan(reading, sites)
-        return _NUTSPlan(reading, sites, continuous, self.warmup_steps * self.sweeps, self.nuts)
+    def scheme(self, graph: ModelGraph, sites: dict[str, Site]) -> Scheme:
+        if any(graph.sites[name].is_continuous for name in sites):
+            return _NUTSScheme(graph, sites, (self.warmup_steps or _USUAL_WARMUP) * self.sweeps, self.nuts)
+        return super().scheme(graph, sites)
 
 
-class _NUTSPlan(Plan):
+class _NUTSScheme:
+    """NUTS for the continuous sites, in unconstrained space, and a `MetropolisScheme` for any others."""
+
     def __init__(
-        self,
-        reading: ModelGraph,
-        sites: dict[str, Site],
-        names: list[str],
-        warmup: int,
-        options: dict[str, Any],
+        self, graph: ModelGraph, sites: dict[str, Site], warmup: int, options: dict[str, Any]
     ) -> None:
-        self.warmup, self.options = warmup, options
-        self.density, self.transforms = Density(reading, names), {}
-        for node in (reading.nodes[name] for name in names):
-            check_proper(node)
-            if bounds := node.bounded_by & reading.latent:
-                raise refusal(
-                    node.name,
-                    f"has a support that depends on {sorted(bounds)}, which NUTS cannot follow. Sample it "
-                    "on a fixed range, and rescale the value.",
-                )
-            if node.free is not True and not node.has_separate_entries:
-                raise refusal(
-                    node.name, "is partly missing, but its entries are not separate. Split the site."
-                )
-            self.transforms[node.name] = biject_to(node.fn.base.support)
-        super().__init__(reading, sites, names)
-        self.whole = Density(reading, self.sites)
+        self.graph, self.sites, self.warmup, self.options = graph, sites, warmup, options
+        names = [name for name in sites if graph.sites[name].is_continuous]
+        self.conditional, self.joint = ConditionalDensity(graph, names), ConditionalDensity(graph, sites)
+        self.transforms = {name: _transform(graph, graph.sites[name]) for name in names}
+        check_normalised(graph)
+        others = {name: site for name, site in sites.items() if name not in names}
+        self.gibbs = MetropolisScheme(graph, others, given=names) if others else None
 
     def unconstrained(self, values: Values) -> Values:
         """What NUTS moves, for one chain. It leaves out the observed entries of a partly missing site."""
-        free = {name: self.reading.nodes[name].free for name in self.transforms}
+        masks = {name: self.graph.sites[name].unobserved for name in self.transforms}
         z = {name: transform.inv(values[name]) for name, transform in self.transforms.items()}
-        return {name: z[name] if mask is True else z[name][mask] for name, mask in free.items()}
+        return {name: z[name] if mask is True else z[name][mask] for name, mask in masks.items()}
 
     def constrained(self, z: Values) -> tuple[Values, Tensor]:
         """The inverse of `unconstrained`, and its log Jacobian."""
         values, jacobians = {}, []
         for name, transform in self.transforms.items():
-            node, own = self.reading.nodes[name], z[name]
-            if isinstance(node.free, Tensor):
-                own = torch.zeros_like(node.value).masked_scatter(node.free, own)
+            site, own = self.graph.sites[name], z[name]
+            if isinstance(site.unobserved, Tensor):
+                own = torch.zeros_like(site.value).masked_scatter(site.unobserved, own)
             value = transform(own)
             jacobians.append(transform.log_abs_det_jacobian(own, value).sum())
-            values[name] = node.clamped(value)
+            values[name] = site.clamped(value)
         return values, sum(jacobians[1:], jacobians[0])
-
-    def log_density(self, density: Density, values: Values) -> Tensor:
-        messages = replay(self.reading, values)
-        terms = [density.term(node, messages, values).sum(dtype=torch.float64) for node in density.nodes]
-        return sum(terms[1:], terms[0])
 
     def impossible_site(self, values: Values) -> str | None:
         """A site whose log density is not finite at one chain's values, where NUTS could not move."""
-        messages = replay(self.reading, values)
-        terms = {node.name: self.density.term(node, messages, values) for node in self.density.nodes}
+        terms, _ = self.conditional.terms(values)
         return next((name for name, term in terms.items() if not term.isfinite().all()), None)
 
+    def starts(self, count: int, data: Tensor | None) -> Values:
+        values = _stacked([self._random_start() for _ in range(count)])
+        return values | self.gibbs.starts(count, data, values) if self.gibbs else values
+
     def _random_start(self) -> Values:
-        like = self.unconstrained({name: self.reading.nodes[name].value for name in self.transforms})
-        for attempt in range(100):
-            reach = 2 + attempt / 10
-            start = self.constrained(
+        """Uniform on (-2, 2) in unconstrained space, as in Stan, and on wider ranges if that is impossible."""
+        like = self.unconstrained({name: self.graph.sites[name].value for name in self.transforms})
+        for reach in (2 + attempt / 10 for attempt in range(100)):
+            start, _ = self.constrained(
                 {n: torch.empty_like(z).uniform_(-reach, reach) for n, z in like.items()}
-            )[0]
+            )
             if self.impossible_site(start) is None:
                 break
         return start
 
-    def context_starts(self, count: int) -> Values:
-        starts = [self._random_start() for _ in range(count)]
-        return {name: torch.stack([start[name] for start in starts]) for name in self.transforms}
-
     def sampler(self, values: Values, sweeps: int) -> Sampler:
-        context = self.context(values)
-        walk = settled_walk(self.landscape, values, context) if self.landscape else None
-        return _Alternation(self, walk, context, sweeps)
+        return _GibbsNUTSSampler(self, values, sweeps)
 
 
-class _Alternation(StepwiseSampler):
+def _transform(graph: ModelGraph, site: TracedSite) -> Any:
+    """The map from unconstrained space onto the site's support."""
+    check_unmasked(site)
+    if bounds := site.bounded_by & graph.latent:
+        raise refusal(
+            site.name,
+            f"has a support that depends on {sorted(bounds)}, which NUTS cannot follow. Sample it "
+            "on a fixed range, and rescale the value.",
+        )
+    if site.unobserved is not True and not site.has_separate_entries:
+        raise refusal(site.name, "is partly missing, but its entries are not separate. Split the site.")
+    return biject_to(site.fn.base.support)
+
+
+class _GibbsNUTSSampler(StepwiseSampler):
     """Records NUTS's `"diverging"` and `"step_size"`, and the Gibbs sweep's `"acceptance_rate"`."""
 
-    def __init__(self, plan: _NUTSPlan, walk: Walk | None, context: Values, sweeps: int) -> None:
-        super().__init__(plan.sites, sweeps)
-        self.plan, self.walk, self.context = plan, walk, context
-        self.blocked = walk.values() if walk else {}
-        self.kernels: list[Any] = []
-        for chain in range(len(next(iter(context.values())))):
-            if site := plan.impossible_site(self._of(chain, self.blocked | context)):
-                raise refusal(
-                    site,
-                    "has a log density that is NaN or infinite at the start. Pass other initial_params.",
-                )
-            kernel = NUTS(potential_fn=partial(self._potential, chain), **plan.options)
-            kernel.initial_params = plan.unconstrained(self._of(chain, context))
-            with torch.enable_grad():
-                kernel.setup(plan.warmup)
-            self.kernels.append(kernel)
+    def __init__(self, scheme: _NUTSScheme, values: Values, sweeps: int) -> None:
+        self.scheme, self.sites, self.sweeps, self.gibbs = scheme, scheme.sites, sweeps, None
+        self.values = {name: values[name] for name in scheme.transforms}
+        count = len(next(iter(values.values())))
+        if scheme.gibbs:
+            self.gibbs = MetropolisSampler(scheme.gibbs.chains(values, self.values), scheme.gibbs.sites, 1)
+            self.values = self.values | self.gibbs.chains.values()
+        self.kernels = [self._nuts(chain) for chain in range(count)]
         self.z = [kernel.initial_params for kernel in self.kernels]
 
-    @staticmethod
-    def _of(chain: int, values: Values) -> Values:
-        return {name: value[chain] for name, value in values.items()}
+    def _values_of(self, chain: int) -> Values:
+        return {name: value[chain] for name, value in self.values.items()}
+
+    def _nuts(self, chain: int) -> Any:
+        if name := self.scheme.impossible_site(self._values_of(chain)):
+            raise refusal(
+                name, "has a log density that is NaN or infinite at the start. Pass other initial_params."
+            )
+        kernel = NUTS(potential_fn=partial(self._potential, chain), **self.scheme.options)
+        kernel.initial_params = self.scheme.unconstrained(self._values_of(chain))
+        with torch.enable_grad():
+            kernel.setup(self.scheme.warmup)
+        return kernel
 
     def _potential(self, chain: int, z: Values) -> Tensor:
-        values, jacobian = self.plan.constrained(z)
-        log_density = self.plan.log_density(self.plan.density, self._of(chain, self.blocked) | values)
+        values, jacobian = self.scheme.constrained(z)
+        log_density = self.scheme.conditional(self._values_of(chain) | values)
         return -(log_density + jacobian).to(jacobian.dtype)  # NUTS gives its momenta the potential's dtype
 
-    def sweep(self, warmup: bool) -> dict[str, Tensor]:
+    def sweep(self, warmup: bool) -> Values:
         diverging = []
         for chain, kernel in enumerate(self.kernels):
             kernel.clear_cache()  # it holds the potential and gradient from before the Gibbs sweep
-            if not warmup:  # an automatic warm-up may end before the length that NUTS was told
+            if not warmup:  # the warm-up may end before the length that NUTS was told
                 kernel._warmup_steps = min(kernel._warmup_steps, kernel._t)
             before = len(kernel._divergences)
             with torch.enable_grad():
                 self.z[chain] = {name: z.detach() for name, z in kernel.sample(self.z[chain]).items()}
             diverging.append(len(kernel._divergences) > before)
-        drawn = [self.plan.constrained(z)[0] for z in self.z]
-        self.context = {name: torch.stack([values[name] for values in drawn]) for name in self.context}
-        device = next(iter(self.context.values())).device
+        self.values = continuous = _stacked([self.scheme.constrained(z)[0] for z in self.z])
+        device = next(iter(continuous.values())).device
         stats = {
             "diverging": torch.tensor(diverging, device=device),
             "step_size": torch.tensor([float(kernel.step_size) for kernel in self.kernels], device=device),
         }
-        if self.walk:
-            self.walk.point = self.walk.landscape.at(self.walk.point.blocks, self.context)
-            stats["acceptance_rate"] = self.walk.sweep(warmup)
-            self.blocked = self.walk.values()
-            if not warmup:
-                self.walk.check()
+        if self.gibbs:
+            chains = self.gibbs.chains
+            chains.state = chains.posterior.at(chains.state.blocks, continuous)
+            stats |= self.gibbs.sweep(warmup)
+            self.values = continuous | chains.values()
         return stats
 
     def energy(self) -> Tensor:
-        values = self.blocked | self.context
-        chains = range(len(self.kernels))
-        return -torch.stack([self.plan.log_density(self.plan.whole, self._of(c, values)) for c in chains])
+        return -torch.stack([self.scheme.joint(self._values_of(chain)) for chain in range(len(self.kernels))])
 
     def state(self) -> Values:
-        values = self.blocked | self.context
-        return {name: values[name] for name in self.sites}
+        return {name: self.values[name] for name in self.sites}
+
+
+def _stacked(chains: list[Values]) -> Values:
+    return {name: torch.stack([values[name] for values in chains]) for name in chains[0]}

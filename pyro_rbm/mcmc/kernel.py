@@ -4,6 +4,7 @@ import multiprocessing
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,13 @@ import torch
 from pyro.infer.mcmc.api import MAX_SEED
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
+from torch.distributions import Transform
 
 from .._util.checks import positive_count
+from .._util.modes import ordinary_torch
 from .._util.randomness import seeded
-from ..tracing.node import refusal
+from ..tracing.site import refusal
+from ..tracing.tracer import refuse_jit_tracing
 from .sampler import Sampler, VectorizedKernel
 
 
@@ -23,6 +27,19 @@ def _worker() -> int | None:
     """The number of the chain, in a process that Pyro started for one."""
     name = multiprocessing.current_process().name
     return int(name) if name.isdigit() and multiprocessing.parent_process() else None
+
+
+class _Cast(Transform):
+    """Pyro packs the sites of a draw into one tensor. Its inverse transforms can give each its dtype back."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def _call(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+    _inverse = _call
 
 
 class Kernel(MCMCKernel, VectorizedKernel):
@@ -34,35 +51,50 @@ class Kernel(MCMCKernel, VectorizedKernel):
                 f"model must be a Pyro model, such as an RBM or a function, not {type(model).__name__}."
             )
         self.model, self.sweeps = model, positive_count(sweeps, "sweeps")
-        self.transforms: dict[str, Any] = {}  # draws are never unconstrained
+        self.transforms: dict[str, Any] | None = None  # Pyro calls `setup` for them if only its workers have
         self.sites, self.target, self.warmup_steps = {}, None, 0
         self._saved: list[str] | None = None
+        self._cuda_started = torch.cuda.is_initialized()
         self._given: dict[int, dict[str, Tensor]] = {}
         self._store: Any = None
-        self._chain: _Chain | None = None
+        self._chain: _SingleChain | None = None
         self._prepared: Any = None
 
     @abstractmethod
-    def prepare(self, call: Callable[[], Any]) -> None:
-        """Read the model that `call` runs. Set `sites`, `target`, and `_prepared` for anything else."""
+    def prepare(self, call: Callable[[], Any]) -> Any:
+        """Trace the model that `call` runs, and set `sites` and `target`. The result is kept as `prepared`."""
+
+    @property
+    def prepared(self) -> Any:
+        if self._prepared is None:
+            raise RuntimeError("Call kernel.setup(warmup_steps, *args) first, or run the kernel with MCMC.")
+        return self._prepared
 
     def lookahead(self) -> int:
         """How many draws are worth making at once for a driver that asks for them one by one."""
         return 1
 
+    @ordinary_torch(default_device=True)
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
-        self.warmup_steps, self._chain = warmup_steps, None
-        call, worker = partial(self.model, *args, **kwargs), _worker()
-        if worker is None:
-            self.prepare(call)
-        else:
-            torch.set_num_threads(1)  # a forked child hangs in the OpenMP pool of its parent
-            if self._store is not None:
-                pyro.get_param_store().set_state(self._store)
-            # Pyro seeds worker i with seed + i. Parameters that the model creates must be the same in all.
-            with seeded((torch.initial_seed() - worker) % MAX_SEED, torch.device("cpu")):
-                self.prepare(call)
+        refuse_jit_tracing(type(self).__name__)
+        self.warmup_steps, self._chain, worker = warmup_steps, None, _worker()
+        with nullcontext() if worker is None else self._in_worker(worker):
+            self._prepared = self.prepare(partial(self.model, *args, **kwargs))
+        self.transforms = {name: _Cast(site.dtype) for name, site in self.sites.items()}
         self.check_names(self._saved or (), "save_params")
+
+    def _in_worker(self, worker: int) -> AbstractContextManager[None]:
+        """Make one of Pyro's worker processes see the same model as the others."""
+        if self._cuda_started:
+            raise RuntimeError(
+                "MCMC forked a process for each chain after CUDA had started, which CUDA does not survive. "
+                'Pass mp_context="spawn" to MCMC, or use VectorizedMCMC, which runs all chains in one process.'
+            )
+        torch.set_num_threads(1)  # a forked child hangs in the OpenMP pool of its parent
+        if self._store is not None:
+            pyro.get_param_store().set_state(self._store)
+        # Pyro seeds worker i with seed + i. Parameters that the model creates must be the same in all.
+        return seeded((torch.initial_seed() - worker) % MAX_SEED, torch.device("cpu"))
 
     def check_names(self, names: Iterable[str], where: str) -> None:
         for name in names:
@@ -74,8 +106,10 @@ class Kernel(MCMCKernel, VectorizedKernel):
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker starts with an empty parameter store, and would sample an untrained model.
         spawning = multiprocessing.context.get_spawning_popen() is not None
-        store = pyro.get_param_store().get_state() if spawning else None
-        return vars(self) | {"_chain": None, "_prepared": None, "_store": store}
+        for_worker = (
+            {"_store": pyro.get_param_store().get_state(), "_cuda_started": False} if spawning else {}
+        )
+        return vars(self) | {"_chain": None, "_prepared": None} | for_worker
 
     def __copy__(self) -> "Kernel":
         copy = object.__new__(type(self))
@@ -103,14 +137,13 @@ class Kernel(MCMCKernel, VectorizedKernel):
         # Pyro hands every parallel chain's start to the one kernel before it starts any process, so that the
         # last would win. Only the worker object that is calling knows whose start this is.
         chain = getattr(sys._getframe(1).f_locals.get("self"), "chain_id", 0)
-        self._given[chain] = {name: torch.as_tensor(value).detach().clone() for name, value in params.items()}
+        self._given[chain] = {name: value.detach().clone() for name, value in params.items()}
         self._chain = None
 
-    def _start(self, params: dict[str, Tensor] | None) -> "_Chain":
-        if self._prepared is None:
-            raise RuntimeError("Call kernel.setup(warmup_steps, *args) first, or run the kernel with MCMC.")
+    @ordinary_torch(default_device=True)
+    def _start(self, params: dict[str, Tensor] | None) -> "_SingleChain":
         starts = {name: value[None] for name, value in params.items()} if params else self.starts(1)
-        return _Chain(self, self.sampler(starts))
+        return _SingleChain(self, self.sampler(starts))
 
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._chain is None or not self._chain.is_at(params):
@@ -129,7 +162,7 @@ class Kernel(MCMCKernel, VectorizedKernel):
         self._chain, self._given = None, {}
 
 
-class _Chain:
+class _SingleChain:
     """Hands out one chain's draws singly, though it makes them in stretches of growing length."""
 
     def __init__(self, kernel: Kernel, sampler: Sampler) -> None:
@@ -151,24 +184,28 @@ class _Chain:
 
     def next(self) -> dict[str, Tensor]:
         if not self.ready:
-            warmup = self.step < self.warmup_steps
-            count = min(self.stretch, self.warmup_steps - self.step) if warmup else self.stretch
-            draws = self.sampler.advance(count, self.sites, warmup)
-            columns = [draws.sites[name][0].to(site.dtype).unbind() for name, site in self.sites.items()]
-            self.ready = [dict(zip(self.sites, draw)) for draw in zip(*columns)][::-1]
-            self.stretch = min(2 * self.stretch, self.longest)
-            for name, values in () if warmup else draws.stats.items():
-                self.stats.setdefault(name, []).append(values[0])
-            if (rate := draws.stats.get("acceptance_rate")) is not None and rate.is_cpu:  # never stall a GPU
-                self.log = {"acc. prob": f"{rate.mean():.3f}"}
+            self._draw_ahead()
         self.step += 1
         return self._hand(self.ready.pop())
+
+    @ordinary_torch(default_device=True)
+    def _draw_ahead(self) -> None:
+        warmup = self.step < self.warmup_steps
+        count = min(self.stretch, self.warmup_steps - self.step) if warmup else self.stretch
+        draws = self.sampler.advance(count, self.sites, warmup)
+        columns = [draws.sites[name][0].to(site.dtype).unbind() for name, site in self.sites.items()]
+        self.ready = [dict(zip(self.sites, draw)) for draw in zip(*columns)][::-1]
+        self.stretch = min(2 * self.stretch, self.longest)
+        for name, values in () if warmup else draws.stats.items():
+            self.stats.setdefault(name, []).append(values[0])
+        if (rate := draws.stats.get("acceptance_rate")) is not None and rate.is_cpu:  # never stall a GPU
+            self.log = {"acc. prob": f"{rate.mean():.3f}"}
 
     def diagnostics(self) -> dict[str, Any]:
         """Plain Python values, which survive the end of a worker process."""
         kept = max(self.step - self.warmup_steps, 0)
         stats = {name: torch.cat(pieces)[:kept] for name, pieces in self.stats.items()}
-        diverging = stats.pop("diverging", torch.zeros(0))
+        diverging = stats.pop("diverging", torch.zeros(0, device="cpu"))
         result: dict[str, Any] = {"divergences": diverging.nonzero().flatten().tolist()}
         if "acceptance_rate" in stats:
             result["acceptance rate"] = stats["acceptance_rate"].mean().item()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._util.modes import ordinary_torch
 from ..backends import Chains, Clamp
 from ..core.machine import Machine
 from ..sampling.series import MonitoredSeries
@@ -45,11 +46,11 @@ def machine_states(target: Target, starts: dict[str, Tensor]) -> tuple[Tensor, T
     return states[0], states[1]
 
 
-def series_of(target: Target, watch: MonitoredSeries, recorded: dict[str, Tensor]) -> dict[str, Tensor]:
+def series_of(target: Target, monitored: MonitoredSeries, recorded: dict[str, Tensor]) -> dict[str, Tensor]:
     """The model's series from those of its rows: energies add up, and the others are averaged."""
     series = {}
-    for name, values in watch.series(recorded).items():
-        is_energy = name in watch.energies
+    for name, values in monitored.series(recorded).items():
+        is_energy = name in monitored.energies
         if target.rows > 1:
             by_row = values.unflatten(0, (-1, target.rows))
             values = by_row.sum(1) if is_energy else by_row.mean(1)
@@ -59,8 +60,6 @@ def series_of(target: Target, watch: MonitoredSeries, recorded: dict[str, Tensor
 
 class MachineSampler(Sampler):
     """Block Gibbs chains of a `Target`. One chain of the model is `target.rows` chains of the machine.
-
-    `advance(1, keep=())`, which is the step of Pyro's own drivers, records nothing.
 
     Args:
         starts: The visible site and perhaps the hidden one, each of shape (chain, *site shape).
@@ -78,21 +77,19 @@ class MachineSampler(Sampler):
         return backends.start(machine, v, h, clamp)
 
     @cached_property
-    def watch(self) -> MonitoredSeries:
+    def monitored(self) -> MonitoredSeries:
         return MonitoredSeries(self.target.machine.detach(), self.target.clamp)
 
+    @ordinary_torch()
     def advance(self, draws: int, keep: Collection[str], warmup: bool) -> Draws:
-        if draws == 1 and not keep:
-            self.chains.run(self.sweeps)
-            return Draws()
         kept = {side: name for side, name in self.sides.items() if name in keep}
-        record = self.watch.record(self.sweeps, "visible" in kept, "hidden" in kept)
+        record = self.monitored.record(self.sweeps, "visible" in kept, "hidden" in kept)
         recorded = self.chains.run(draws * self.sweeps, record=record)
         sites = {
             name: recorded[side].unflatten(0, (self.count, *self.plates)).movedim(-2, 1)
             for side, name in kept.items()
         }
-        return Draws(sites, series_of(self.target, self.watch, recorded), self.stats(recorded))
+        return Draws(sites, series_of(self.target, self.monitored, recorded), self.stats(recorded))
 
     def stats(self, recorded: dict[str, Tensor]) -> dict[str, Tensor]:
         """What a subclass has to say about its own working, with shape (chain, draw, ...)."""

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from ..sampling.burn_in import superchain_size
 from .sampler import Draws, Site, VectorizedKernel
 
 Group = Literal["sites", "series", "stats"]
-_STRETCH, _LONGEST_STRETCH, _GENERAL_STRETCH = 2**27, 2000, 10  # units drawn, and draws
+# The size of one request to a sampler. Larger ones spend less time in Python, and move the progress bar more rarely.
+_STRETCH_UNITS, _LONGEST_STRETCH, _METROPOLIS_STRETCH = 2**27, 2000, 10
 
 
 @dataclass
@@ -92,6 +94,7 @@ class MCMCResult:
     def series(self, start: int = 0) -> dict[str, Tensor]:
         return {name: self.joined("series", name, start) for name in self.names("series")}
 
+    @ordinary_torch()
     def chosen(self, count: int, by_chain: bool) -> dict[str, Tensor]:
         """`count` draws of each site at random: of every chain, or of all chains together."""
         draws = torch.randint(self.length - self.warmup, (count,))
@@ -115,9 +118,9 @@ class MCMCResult:
 def stretch_length(kernel: VectorizedKernel, chains: int) -> int:
     """The draws to ask of a sampler at once: a fraction of a second's work, whatever the clock says."""
     if kernel.target is None:
-        return _GENERAL_STRETCH
-    units = kernel.target.rows * sum(kernel.target.machine.weight.shape)
-    return max(min(_STRETCH // (chains * units * kernel.sweeps), _LONGEST_STRETCH), 2)
+        return _METROPOLIS_STRETCH
+    units = kernel.target.rows * sum(kernel.target.machine.weights.shape)
+    return max(min(_STRETCH_UNITS // (chains * units * kernel.sweeps), _LONGEST_STRETCH), 2)
 
 
 def shared_starts(
@@ -125,7 +128,7 @@ def shared_starts(
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Dispersed starts that the chains of a superchain share, and each chain's superchain."""
     size = superchain_size(chains)
-    superchains = torch.arange(chains) // size
+    superchains = torch.arange(chains, device="cpu") // size
     starts = kernel.starts(-(-chains // size), data)
     return {name: values[superchains] for name, values in starts.items()}, superchains
 
@@ -134,4 +137,6 @@ def same_starts(starts: dict[str, Tensor]) -> Tensor:
     """(chains,) equal numbers for equal starts, in order of appearance."""
     rows = torch.cat([values.reshape(len(values), -1).cpu().double() for values in starts.values()], 1)
     numbers: dict[bytes, int] = {}
-    return torch.tensor([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows.numpy()])
+    return torch.tensor(
+        [numbers.setdefault(row.tobytes(), len(numbers)) for row in rows.numpy()], device="cpu"
+    )

@@ -10,41 +10,33 @@ from ..data.arrays import Allow, as_tensor, as_values
 from ..models.dbn import DBN
 from ..models.rbm import RBM
 from ..tracing.graph import ModelGraph
-from ..tracing.node import Node, refusal
+from ..tracing.site import TracedSite, refusal
 from .sampler import Site
 
 
-def describe(reading: ModelGraph, model: Any) -> dict[str, Site]:
-    """Every latent site, as floats."""
-    floats = [node.value.dtype for node in reading.nodes.values() if node.value.is_floating_point()]
-    names = _column_names(model)
-    sites = {}
-    for name, node in reading.nodes.items():
-        if node.is_latent:
-            dtype = (
-                node.value.dtype
-                if node.value.is_floating_point()
-                else [*floats, torch.get_default_dtype()][0]
-            )
-            sites[name] = Site(node.value.shape, dtype, _storage(node) or dtype, names.get(name))
-    if not sites:
+def latent_sites(graph: ModelGraph, model: Any) -> dict[str, Site]:
+    """Every latent site, with the dtype that its own distribution draws."""
+    if not graph.latent:
         raise ValueError(
-            f"The model has nothing to sample: its sites {list(reading.nodes)} are all observed. Call it "
+            f"The model has nothing to sample: its sites {list(graph.sites)} are all observed. Call it "
             "without data, or mark the units to sample with NaN."
         )
-    return sites
+    columns = _column_names(model)
+    return {
+        name: Site(site.value.shape, site.value.dtype, _storage(site) or site.value.dtype, columns.get(name))
+        for name, site in graph.sites.items()
+        if site.is_latent
+    }
 
 
-def _storage(node: Node) -> torch.dtype | None:
-    base = node.fn.base
-    if node.layer is not None:
-        return node.layer.storage
-    small = isinstance(base, distributions.Categorical) and base.param_shape[-1] <= 256
-    return (
-        torch.uint8
-        if small or isinstance(base, distributions.Bernoulli | distributions.OneHotCategorical)
-        else None
-    )
+def _storage(site: TracedSite) -> torch.dtype | None:
+    """A dtype smaller than the site's own that holds its values, if there is one."""
+    base = site.fn.base
+    if site.layer is not None:
+        return site.layer.storage
+    binary = isinstance(base, distributions.Bernoulli | distributions.OneHotCategorical)
+    few = isinstance(base, distributions.Categorical) and base.param_shape[-1] <= 256
+    return torch.uint8 if binary or few else None
 
 
 def _column_names(model: Any) -> dict[str, tuple[Any, ...]]:
@@ -57,18 +49,16 @@ def _column_names(model: Any) -> dict[str, tuple[Any, ...]]:
     return {}
 
 
-def checked_start(node: Node, site: Site, start: Any, count: int) -> Tensor:
-    """A copy of `start` with shape (chain, *site shape), with the observed entries put back."""
-    label = f"The start of site {node.name!r}"
-    value = as_tensor(start, node.value.to(site.dtype), label).detach()
-    if value.shape != (count, *site.shape):
-        raise refusal(
-            node.name,
-            f"needs starts of shape (chain, ...) = {(count, *site.shape)}, not {tuple(value.shape)}.",
-        )
-    value = node.clamped(value)
-    if node.layer is not None:
-        return as_values(value, node.layer, Allow(), label)
-    if not node.bounded_by and not (node.fn.base.support.check(value).all() and value.isfinite().all()):
-        raise refusal(node.name, f"has a start outside the support of {type(node.fn.base).__name__}.")
+def checked_start(graph: ModelGraph, name: str, start: Any, count: int) -> Tensor:
+    """A copy of `start` as floats of shape (chain, *site shape), with the observed entries put back."""
+    site, label = graph.sites[name], f"The start of site {name!r}"
+    like = site.value if site.value.is_floating_point() else site.value.to(graph.float_dtype)
+    value, shape = as_tensor(start, like, label).detach(), (count, *site.value.shape)
+    if value.shape != shape:
+        raise refusal(name, f"needs starts of shape (chain, ...) = {shape}, not {tuple(value.shape)}.")
+    value = site.clamped(value).clone()
+    if site.layer is not None:
+        return as_values(value, site.layer, Allow(), label)
+    if not site.bounded_by and not (site.fn.base.support.check(value).all() and value.isfinite().all()):
+        raise refusal(name, f"has a start outside the support of {type(site.fn.base).__name__}.")
     return value

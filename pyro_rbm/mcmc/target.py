@@ -5,10 +5,9 @@ from torch import Tensor
 
 from ..backends import Clamp
 from ..core.machine import Machine
-from ..core.weights import Dense
 from ..tracing.evidence import fold
 from ..tracing.graph import ModelGraph
-from ..tracing.node import Node, refusal
+from ..tracing.site import TracedSite, refusal
 from .sampler import Target
 
 
@@ -22,63 +21,66 @@ def by_row(tensor: Tensor, plates: torch.Size, event_dim: int = 1) -> Tensor:
 def flattened(machine: Machine, plates: torch.Size) -> Machine:
     """A batch of machines in the form that back ends take."""
     visible, hidden = (layer.map(lambda t: by_row(t, plates)) for layer in (machine.visible, machine.hidden))
-    return Machine(visible, hidden, Dense(by_row(machine.weight, plates, event_dim=2)))
+    weight = by_row(machine.weight, plates, event_dim=machine.weight.ndim - len(machine.weights.batch_shape))
+    return Machine(visible, hidden, machine.weights.replace(weight))
 
 
-def as_target(reading: ModelGraph) -> Target | None:
+def as_target(graph: ModelGraph) -> Target | None:
     """The RBM, if any, that all but the ancestral sites follow. It has copies of the parameters."""
-    latent = reading.latent
-    involved = {node.name for node in reading.core} | {reading.nodes[name].hidden_of for name in latent}
-    rbms = [node for node in reading.nodes.values() if node.is_rbm and node.name in involved]
-    if len(rbms) != 1 or reading.escaped & latent:
+    involved = {site.name for site in graph.posterior_sites} | {
+        graph.sites[n].hidden_of for n in graph.latent
+    }
+    rbms = [site for site in graph.sites.values() if site.is_rbm and site.name in involved]
+    if len(rbms) != 1 or graph.escaped & graph.latent:
         return None
-    visible, hidden = rbms[0], reading.hidden_site(rbms[0].name)
-    layers = [visible, hidden] if hidden else [visible]
-    names = {node.name for node in layers}
-    others = [node for node in reading.core if node.name not in names]
-    machine: Machine | None = visible.fn.base.machine.map(lambda tensor: tensor.detach().clone())
-    assert machine is not None
+    visible, hidden = rbms[0], graph.hidden_site(rbms[0].name)
+    layers = {site.name: site for site in (visible, hidden) if site}
+    observations = [site for site in graph.posterior_sites if site.name not in layers]
     if (
-        any(node.weighted or node.stand_in is None or node.parents & latent - names for node in layers)
-        or any(node.evidence_for is None or node.evidence_for[0] not in names for node in others)
-        or machine.weight.shape[:-2].numel() != 1
+        any(
+            site.weighted or site.computed or site.parents & graph.latent - layers.keys()
+            for site in layers.values()
+        )
+        or any(site.evidence_for is None or site.evidence_for[0] not in layers for site in observations)
+        or visible.fn.base.machine.weights.batch_shape.numel() != 1
     ):
         return None
-    machine = Machine(
-        machine.visible, machine.hidden, Dense(machine.weight.reshape(machine.weight.shape[-2:]))
-    )
-    for side in (visible, hidden):  # each fold is on the visible side, and two transposes undo each other
-        about = [node for node in others if side and node.evidence_for and node.evidence_for[0] == side.name]
-        if about:
-            terms = torch.stack([node.evidence_for[1] for node in about if node.evidence_for]).sum(0)
-            machine = fold(machine, terms.to(machine.weight))
-            if machine is None:
-                return None
-            if not machine.visible.bias.isfinite().all():
-                raise refusal(
-                    about[0].name, "has a likelihood that is NaN, or zero at every value of a unit."
-                )
-        machine = machine.transposed()
     plates = visible.value.shape[:-1]
-    masks = [_known(node) for node in (visible, hidden)]
-    values = [
-        None if node is None or mask is None else node.value.reshape(plates.numel(), -1)
-        for node, mask in zip((visible, hidden), masks)
-    ]
+    machine = visible.fn.base.machine.map(lambda tensor: tensor.detach().clone())
+    machine = Machine(machine.visible, machine.hidden, flattened(machine, plates).weights)
+    for layer in (
+        visible,
+        hidden,
+    ):  # evidence is folded into the visible side, so each layer takes that place
+        machine = _with_evidence(machine, layer, observations)
+        if machine is None:
+            return None
+        machine = machine.transposed()
+    (v_mask, v), (h_mask, h) = _observed_units(visible), _observed_units(hidden)
+    names, temperature = (visible.name, hidden.name if hidden else None), visible.fn.base.temperature
     return Target(
-        flattened(machine, plates),
-        visible.name,
-        hidden.name if hidden else None,
-        visible.fn.base.temperature,
-        plates.numel(),
-        Clamp(*(None if mask is None else by_row(mask, plates) for mask in masks)),
-        (values[0], values[1]),
+        flattened(machine, plates), *names, temperature, plates.numel(), Clamp(v_mask, h_mask), (v, h)
     )
 
 
-def _known(node: Node | None) -> Tensor | None:
-    if node is None or node.free is True:
-        return None
-    if node.free is False:
-        return torch.ones(node.value.shape[-1], dtype=torch.bool, device=node.value.device)
-    return ~node.free
+def _with_evidence(
+    machine: Machine, layer: TracedSite | None, observations: list[TracedSite]
+) -> Machine | None:
+    """The machine given the evidence on `layer`, its visible one, or None if that is no longer one machine."""
+    declared = {site.name: site.evidence_for for site in observations if site.evidence_for}
+    terms = {name: own for name, (subject, own) in declared.items() if layer and subject == layer.name}
+    if not terms:
+        return machine
+    posterior = fold(machine, torch.stack(list(terms.values())).sum(0).to(machine.weight))
+    if posterior and not posterior.visible.bias.isfinite().all():
+        raise refusal(next(iter(terms)), "has a likelihood that is NaN, or zero at every value of a unit.")
+    return posterior
+
+
+def _observed_units(site: TracedSite | None) -> tuple[Tensor | None, Tensor | None]:
+    """A layer's clamp mask and its (row, unit) values, if any of its units is observed."""
+    if site is None or site.unobserved is True:
+        return None, None
+    *plates, units = site.value.shape
+    mask = site.value.new_ones(units, dtype=torch.bool) if site.unobserved is False else ~site.unobserved
+    return by_row(mask, torch.Size(plates)), site.value.reshape(-1, units)

@@ -12,12 +12,12 @@ from ..core.machine import Machine
 from ..sampling.starts import dispersed
 from ..sampling.tempered_chains import TemperedChains, pilot_copies, tuned_path
 from ..tracing.graph import ModelGraph
-from ..tracing.node import refusal
-from .gibbs_kernel import BlockGibbs
+from ..tracing.site import refusal
+from .gibbs_kernel import BlockGibbs, Scheme
 from .machine_sampler import MachineSampler, tiled
-from .sampler import Draws, Sampler, Target
+from .sampler import Draws, Sampler, Site, Target
 
-_USUAL_RUNGS = 32
+_USUAL_RUNGS = 32  # assumed in the memory check, which comes before the pilot run
 _WORKING_BYTES = 24  # for each unit of each rung
 
 
@@ -48,16 +48,16 @@ class ParallelTempering(BlockGibbs):
         super().__init__(model, sweeps, backend)
         self.rungs = None if rungs is None else positive_count(rungs, "rungs", minimum=2)
 
-    def plan(self, reading: ModelGraph) -> Any:
+    def scheme(self, graph: ModelGraph, sites: dict[str, Site]) -> Scheme:
         raise refusal(
-            reading.core[-1].name,
+            graph.posterior_sites[-1].name,
             "makes the posterior other than one RBM, which is all that ParallelTempering can temper. "
             "Use BlockGibbs or GibbsNUTS.",
         )
 
     def machine_sampler(self, target: Target, starts: dict[str, Tensor]) -> Sampler:
         count, weight = len(starts[target.visible]), target.machine.weight
-        units = count * target.rows * (self.rungs or _USUAL_RUNGS) * sum(weight.shape)
+        units = count * target.rows * (self.rungs or _USUAL_RUNGS) * sum(target.machine.weights.shape)
         require_memory(
             units * _WORKING_BYTES, weight.device, f"{count:,} ladders", "Use fewer chains or rungs."
         )

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._util.checks import positive_count
 from .._util.distributed import Ranks
 from .._util.memory import require_memory
+from .._util.modes import ordinary_torch
 from .._util.progress import progress_bar
 from ..data.arrays import SOFT
 from ..data.rows import Rows
@@ -29,13 +30,13 @@ from .summary import print_summary, statistics
 _SERIES_BYTES = 32  # recorded for each draw of each chain
 _WORKING_BYTES = 24  # that a back end and the starts need for each unit of each chain
 _PASSING = 2**27  # bytes of draws that are made only for a user's function, and dropped
-_DATA_STARTS = 1024
+_DATA_STARTS = 1024  # the most rows of `start_data` that are read
 
 
 class VectorizedMCMC(MCMC):
     """Pyro's `MCMC` for this package's kernels, running all chains at once from dispersed starts.
 
-    Binary draws are stored in a byte each and handed out as floats. The warm-up is kept, and a few series
+    A binary draw is stored in a byte, and handed out in its site's own dtype. The warm-up is kept, and a few series
     that expose slow modes are recorded at every draw, so `diagnose` works even if no site is saved.
 
     >>> from pyro_rbm import RBM, BlockGibbs
@@ -154,6 +155,7 @@ class VectorizedMCMC(MCMC):
         keep = self.disable_validation is None
         with (
             pyro.poutine.block(),
+            ordinary_torch(default_device=True),
             nullcontext() if keep else pyro.validation_enabled(not self.disable_validation),
         ):
             yield
@@ -168,6 +170,7 @@ class VectorizedMCMC(MCMC):
             )
         return [name for name in self._kernel.sites if name in names]
 
+    @ordinary_torch()
     def _start_rows(self) -> Tensor | None:
         if self.start_data is None:
             return None
@@ -186,7 +189,7 @@ class VectorizedMCMC(MCMC):
         starts = {}
         for name in self._known(self.initial_params, "initial_params"):
             given, shape = self.initial_params[name], (self.num_chains, *kernel.sites[name].shape)
-            values = given.detach() if isinstance(given, Tensor) else torch.tensor(given)
+            values = given.detach() if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
             if values.shape not in (shape, shape[1:]):
                 raise ValueError(
                     f"initial_params[{name!r}] has shape {tuple(values.shape)}. With "
@@ -206,7 +209,7 @@ class VectorizedMCMC(MCMC):
         size += self.num_chains * (draws + warmup) * (_SERIES_BYTES + 4 * len(self.series))
         if starting:
             units = sum(site.shape.numel() for site in kernel.sites.values())
-            units = target.rows * sum(target.machine.weight.shape) if target else units
+            units = target.rows * sum(target.machine.weights.shape) if target else units
             size += self.num_chains * units * _WORKING_BYTES
         require_memory(
             size,
@@ -247,9 +250,7 @@ class VectorizedMCMC(MCMC):
         bar.set_description(stage, refresh=False)
         for made in range(0, steps, stride):
             count = min(stride, steps - made)
-            # One draw of no sites would be taken for a step of Pyro's own driver, which records nothing.
-            everything = self.series or general or (count == 1 and not keep)
-            draws = self._sampler.advance(count, sites if everything else keep, warmup)
+            draws = self._sampler.advance(count, sites if self.series or general else keep, warmup)
             series = draws.series | site_series(draws.sites) if general else draws.series
             if self.series:
                 series = merged(series, evaluated(self.series, draws.sites, sites))
@@ -300,6 +301,7 @@ class VectorizedMCMC(MCMC):
         """The recorded series, each of shape (chain, draw). With `warmup`, they begin at the first step."""
         return self.finished.series(0 if warmup else self.finished.warmup)
 
+    @ordinary_torch()
     def diagnostics(self) -> dict[str, Any]:
         """`n_eff` and `r_hat` of each kept site, NaN only for units that never change."""
         run = self.finished
@@ -312,6 +314,7 @@ class VectorizedMCMC(MCMC):
             found["divergences"][f"chain {chain}"].append(draw)
         return found
 
+    @ordinary_torch()
     def summary(self, prob: float = 0.9) -> None:
         """Print Pyro's table for the series and the kept sites, with `prob` of the mass in each interval."""
         print_summary(self.finished, prob)

@@ -1,1 +1,5 @@
-"""Reading a Pyro model: its sites, what each depends on, and replaying it at other values."""
+"""Find the graphical model behind a Pyro program.
+
+`tracer` runs the program once and, with `dependence`, sees which sites each site was computed from. `probes`
+confirms every independence that this suggests, by a `replay` at other values. The result is a `graph` of `site`s.
+"""

@@ -1,7 +1,7 @@
-"""Which sites a tensor was computed from, seen one torch operation at a time.
+"""Taint tracking: which sites a tensor was computed from, followed one torch operation at a time.
 
-The answer errs on one side only: it may name a site that makes no difference, and misses none. Pyro's own
-provenance tracking is not enough for that, since it loses in-place writes and Python branches.
+A label may name a site that makes no difference. Pyro's own provenance tracking would not do, since it loses
+in-place writes and Python branches. What torch does not report, such as work in another thread, is left to `probes`.
 """
 
 from collections.abc import Iterator
@@ -12,30 +12,50 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-RANDOM = "<random numbers>"
+RANDOM = "<random numbers>"  # the label of whatever torch drew outside a sample site
 
 _REACH_PYTHON = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_BYPASS_DISPATCH = {"tolist", "numpy", "__array__", "__dlpack__", "tensor", "new_tensor"}
+_METADATA = {
+    *("__get__", "__hash__", "__len__", "dim", "ndimension", "size", "numel", "nelement"),
+    *("stride", "storage_offset", "element_size", "get_device", "result_type", "type", "to"),
+}
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from tensors_in(branch)
+
+
+def _address(tensor: Tensor) -> int:
+    """A number that all views of one memory share."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    storage = tensor.untyped_storage()
+    return (not tensor.is_meta and storage.data_ptr()) or id(storage)
+
+
+def _copies_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
 
 
 class Dependence(TorchDispatchMode):
-    """Labels that follow values through every operation. Views of one memory share their labels.
+    """Gives the result of every operation the labels of its inputs.
 
     Attributes:
-        escaped: The labels of values that reached Python, where they may have steered anything since.
+        escaped: The labels of values that left torch, and so may have steered anything since.
+        saw_inference_tensor: Whether an input had been made under `torch.inference_mode`.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.escaped: frozenset[str] = frozenset()
+        self.is_paused = self.saw_inference_tensor = False
         self._labels: dict[int, tuple[frozenset[str], Tensor]] = {}  # the tensor keeps its address taken
-        self._paused = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -43,58 +63,64 @@ class Dependence(TorchDispatchMode):
 
     def of(self, *trees: Any) -> frozenset[str]:
         """The labels of all the tensors in these nested containers."""
-        found = (self._labels.get(_memory(leaf)) for leaf in tree_leaves(trees) if isinstance(leaf, Tensor))
+        with self.paused():
+            found = [self._labels.get(_address(tensor)) for tensor in tensors_in(trees)]
         return frozenset().union(*(entry[0] for entry in found if entry))
 
     def mark(self, tensor: Tensor, labels: frozenset[str]) -> None:
-        self._labels[_memory(tensor)] = (self.of(tensor) | labels, tensor)
+        with self.paused():
+            self._labels[_address(tensor)] = (self.of(tensor) | labels, tensor)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        with self, _Exits(self):
+    def tracking(self) -> Iterator[None]:
+        with self, _Escapes(self):
             yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
+        before, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._paused = before
-
-    def escape(self, *trees: Any) -> None:
-        if not self._paused:
-            self.escaped |= self.of(trees)
+            self.is_paused = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._paused:
+        if self.is_paused:
             return result
+        self.saw_inference_tensor |= any(tensor.is_inference() for tensor in tensors_in(args))
         name = func.__name__.partition(".")[0]
-        shape_only = name.endswith("_like") or name.startswith("new_")
-        labels = frozenset() if shape_only else self.of(args, kwargs)
+        labels = frozenset() if _copies_shape(name) else self.of(args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
             labels |= {RANDOM}
         if name == "index":  # only a boolean index makes the shape depend on values
-            self.escape([index for index in args[1] if index is not None and index.dtype == torch.bool])
+            self.escaped |= self.of([index for index in tensors_in(args[1]) if index.dtype == torch.bool])
         elif _REACH_PYTHON.intersection(func.tags) or isinstance(result, bool | int | float):
             self.escaped |= labels
-        if labels:
-            for leaf in tree_leaves(args[0] if result is None else result):
-                if isinstance(leaf, Tensor):
-                    self.mark(leaf, labels)
+        for tensor in tensors_in(args[0] if result is None else result) if labels else ():
+            self.mark(tensor, labels)
         return result
 
 
-class _Exits(TorchFunctionMode):
-    """Sees the few calls that read a tensor's memory without an operation."""
+class _Escapes(TorchFunctionMode):
+    """Sees the calls that read memory without an operation, such as `tolist`, `numpy` and `torch.asarray`.
+
+    No list of those could be complete. So unless a call is known to read only shapes and types, any label that
+    goes into it and does not come out on a tensor has escaped.
+    """
 
     def __init__(self, dependence: Dependence) -> None:
         super().__init__()
         self.dependence = dependence
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _BYPASS_DISPATCH or (name == "as_tensor" and args and not isinstance(args[0], Tensor)):
-            self.dependence.escape(args[1:] if name == "new_tensor" else args, kwargs)
-        return func(*args, **(kwargs or {}))
+        result, name, dependence = (
+            func(*args, **(kwargs or {})),
+            getattr(func, "__name__", ""),
+            self.dependence,
+        )
+        if dependence.is_paused or name in _METADATA or name.startswith("is_") or name.endswith("_as"):
+            return result
+        if labels := dependence.of(args[1:] if _copies_shape(name) else args, kwargs):
+            dependence.escaped |= labels - dependence.of(args[:1] if result is None else result)
+        return result

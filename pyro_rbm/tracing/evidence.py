@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, distributions
 
 from ..core.machine import Machine
-from ..core.weights import Dense
 from ..data.arrays import as_tensor
-from ..layers import CategoricalLayer, GaussianLayer, Layer
-from .node import Unwrapped, refusal
+from ..layers import Layer
+from .site import SiteDistribution, families, refusal
 
 DECLARATION = "rbm_evidence"  # the key in a site's `infer` dictionary
 _IMPOSSIBLE = -1e4  # a log-likelihood ratio that no draw overcomes, and that keeps the biases finite
+_NORMAL = (distributions.Normal, pyro.distributions.Normal)
 
 
 def evidence(name: str, likelihood: Callable[[Tensor], Any], units: Tensor, obs: Any = None) -> Tensor:
@@ -61,12 +61,11 @@ def evidence(name: str, likelihood: Callable[[Tensor], Any], units: Tensor, obs:
 
 
 def _per_unit(fn: Any) -> Any:
-    while isinstance(fn, distributions.Independent):
-        fn = fn.base_dist
-    return fn
+    return fn if len(parts := families(fn)) > 1 else parts[0]
 
 
 def _inside(support: Any, like: Tensor) -> Tensor:
+    """A value in the support, to stand where the observation is masked out."""
     zero = like.new_zeros(())
     return (
         zero + getattr(support, "lower_bound", 0)
@@ -75,27 +74,28 @@ def _inside(support: Any, like: Tensor) -> Tensor:
     )
 
 
-def summarize(
-    likelihood: Callable[[Tensor], Any], units: Tensor, layer: Layer, fn: Unwrapped, obs: Tensor
+def evidence_terms(
+    likelihood: Callable[[Tensor], Any], units: Tensor, layer: Layer, fn: SiteDistribution, obs: Tensor
 ) -> Tensor | None:
     """What one site says of each unit, or None if the evidence does not keep the units in their family.
 
     For discrete units, term k is the log-likelihood at level k. For Gaussian ones, the two terms are the
     precision of the observation, and the observation times that. The terms of several sites add up.
     """
-    if isinstance(layer, GaussianLayer):
+    if layer.kernel == "gaussian":
         probe = torch.zeros_like(units)
         noise = _per_unit(likelihood(probe))
-        if not isinstance(noise, distributions.Normal) or not _is_view(noise.loc, probe):
+        if not (type(noise) is type(fn.base) in _NORMAL and _is_view(noise.loc, probe)):
             return None
-        precision = fn.weighted(noise.scale**-2 + torch.zeros_like(obs))
+        precision = fn.weighted(fn.base.scale**-2 + torch.zeros_like(obs))  # the site's own, which may vary
         terms = [precision, precision * obs]
-    elif layer.levels and all(
-        isinstance(p, CategoricalLayer) or set(p.levels or ()) == {2} for p in layer.parts
+    elif all(
+        _is_one_hot(part) or (set(part.levels or ()) == {2} and part.width == part.size)
+        for part in layer.parts
     ):
         terms = [
             fn.weighted(_per_unit(likelihood(_at_level(layer, k).expand_as(units))).log_prob(obs))
-            for k in range(max(layer.levels))
+            for k in range(max(layer.levels or ()))
         ]
     else:
         return None
@@ -132,6 +132,10 @@ def _is_view(tensor: Tensor, of: Tensor) -> bool:
     )
 
 
+def _is_one_hot(layer: Layer) -> bool:
+    return layer.kernel == "categorical"
+
+
 def _at_level(layer: Layer, level: int) -> Tensor:
     """Every unit at this level, or at its last if it has fewer."""
     return layer.from_levels((torch.tensor(layer.levels, device=layer.bias.device) - 1).clamp(max=level))
@@ -140,19 +144,20 @@ def _at_level(layer: Layer, level: int) -> Tensor:
 def fold(machine: Machine, terms: Tensor) -> Machine | None:
     """The machine times the evidence on its visible layer, or None if that needs a weight for each row."""
     layer = machine.visible
-    if isinstance(layer, GaussianLayer):
-        precision, pull = terms.reshape(2, -1, layer.size) if terms.ndim > 2 else terms[:, None]
-        if layer.scale.ndim > 1 or not (precision == precision[0]).all():
+    if layer.kernel == "gaussian":  # the product of two Gaussians is a narrower one
+        precision, weighted_obs = terms.reshape(2, -1, layer.size)
+        scale = layer.value(torch.ones_like(precision[0]))
+        if scale.ndim > 1 or not (precision == precision[0]).all():
             return None
-        shrink = (1 + precision[0] * layer.scale**2) ** -0.5
-        bias = (layer.bias + pull.view_as(terms[1]) * layer.scale**2) * shrink**2
-        posterior = layer.replace(bias=bias, log_scale=(layer.scale * shrink).log())
-        return Machine(posterior, machine.hidden, Dense(machine.weight * shrink[:, None]))
+        shrink = (1 + precision[0] * scale**2) ** -0.5
+        bias = (layer.bias + weighted_obs.view_as(terms[1]) * scale**2) * shrink**2
+        weights = machine.weights.scaled(shrink, shrink.new_ones(machine.hidden.width))
+        return Machine(layer.replace(bias=bias, log_scale=(scale * shrink).log()), machine.hidden, weights)
     terms = (terms - terms.amax(0)).clamp(min=_IMPOSSIBLE)
     fields = []
     for part, own in zip(layer.parts, terms.split([part.size for part in layer.parts], -1)):
         statistics = [part.statistic(_at_level(part, k)) for k in range(max(part.levels or ()))]
-        if isinstance(part, CategoricalLayer):
+        if _is_one_hot(part):
             rows = torch.stack(statistics).argmax(0)  # the level of each weight row
             fields.append(part.per_row(own).gather(0, rows.expand(1, *own.shape[1:-1], -1))[0])
         else:

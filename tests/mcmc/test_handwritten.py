@@ -12,7 +12,7 @@ from pyro import poutine
 from pyro.infer import MCMC
 
 from pyro_rbm import BlockGibbs, VectorizedMCMC, to_arviz
-from pyro_rbm.mcmc.metropolis.sampler import Walk
+from pyro_rbm.mcmc.metropolis.chains import MetropolisChains
 
 W = torch.tensor([[1.5, -1.0], [-2.0, 0.7], [0.8, 1.2]])
 B, C = torch.tensor([0.3, -0.5, 0.1]), torch.tensor([-0.4, 0.6])
@@ -59,9 +59,11 @@ def test_any_factor_is_sampled_rightly(name):
 
 
 def test_the_same_proposals_fail_without_the_correction(monkeypatch):
-    decide = Walk._decide
+    decide = MetropolisChains.accept_or_reject
     monkeypatch.setattr(
-        Walk, "_decide", lambda walk, new, ratio: decide(walk, new, 1e9 * torch.is_tensor(ratio))
+        MetropolisChains,
+        "accept_or_reject",
+        lambda chains, new, ratio: decide(chains, new, 1e9 * torch.is_tensor(ratio)),
     )
     _, draws = run(tied(FACTORS["sum of all"]))
     assert fit_of(joined(draws, "v", "h"), STATES, log_mass(FACTORS["sum of all"])) < SIGNIFICANCE

@@ -7,31 +7,32 @@ from typing import Any
 import torch
 from torch.distributions import Bernoulli
 
-from ...mcmc.metropolis.proposals import GaussianMove
-from ...mcmc.metropolis.sampler import Walk, distrust_coupled_rows
-from ...mcmc.metropolis.target import BlockTarget
-from ...tracing.graph import RAW, ModelGraph, read
-from ...tracing.node import Node, refusal
-from ...tracing.replay import Values
+from ...mcmc.metropolis.chains import MetropolisChains, merge_coupled_rows
+from ...mcmc.metropolis.posterior import BlockPosterior
+from ...tracing.graph import ModelGraph
+from ...tracing.site import TracedSite, Values, refusal
+from ...tracing.tracer import DATA_OF, trace_model
 
-_SETTLING = 10  # the fewest sweeps for latent units that one sweep does not draw exactly
-_RECHECK = 20  # steps between two checks that rows are independent
+_FEWEST_SWEEPS = (
+    10  # for latent units that one sweep does not draw exactly: more lessen the bias, and cost time
+)
+_CHECK_EVERY = 20  # steps between two checks that the rows are independent
 
 
-def energy_sites(reading: ModelGraph, guided: Collection[str]) -> tuple[list[str], list[str]]:
+def energy_sites(graph: ModelGraph, guided: Collection[str]) -> tuple[list[str], list[str]]:
     """The sites that factors tie together, and those factors.
 
     A factor of parameters, of the guide's sites or of an RBM's layers alone is a penalty, not an energy.
     """
     plain = {
-        name: node
-        for name, node in reading.nodes.items()
-        if not (node.is_factor or node.layer is not None or name in guided)
+        name: site
+        for name, site in graph.sites.items()
+        if not (site.is_factor or site.layer is not None or name in guided)
     }
-    factors = [node for node in reading.nodes.values() if node.is_factor]
+    factors = [site for site in graph.sites.values() if site.is_factor]
     tied = frozenset[str]().union(*(factor.parents for factor in factors))
     for name in plain:
-        if RAW + name in tied and name not in tied:
+        if DATA_OF + name in tied and name not in tied:
             raise refusal(
                 name,
                 "has data that a factor reads directly, so a chain could not move it. Compute the factor "
@@ -44,80 +45,91 @@ def energy_sites(reading: ModelGraph, guided: Collection[str]) -> tuple[list[str
     return members, [factor.name for factor in factors]
 
 
-def _check_alike(nodes: list[Node]) -> None:
+def _check_alike(sites: list[TracedSite]) -> None:
     """Raise unless the sites weigh each row equally, so that the weight multiplies the row's likelihood."""
-    first, *others = nodes
-    for node in others:
+    first, *others = sites
+    for site in others:
         own, theirs = (
             n.fn.weighted(torch.ones((1,) * n.fn.summed, device=n.value.device)).squeeze()
-            for n in (node, first)
+            for n in (site, first)
         )
-        outside = first.plates.keys() - node.plates.keys() if node.is_latent else ()
+        outside = first.plates.keys() - site.plates.keys() if site.is_latent else ()
         if outside or own.shape != theirs.shape or not torch.allclose(own.double(), theirs.double()):
             raise refusal(
-                node.name,
+                site.name,
                 f"is part of one energy with {first.name!r}, but their plates, scales or masks differ. Put "
                 "them in the same plate with one value of the factor for each row, or add it to the guide.",
             )
 
 
-class Phases:
-    """Runs chains given the data and then free of it. Between steps it keeps only the proposals' sizes."""
+class EnergyPhases:
+    """Runs chains given the data and then free of it. Between steps it keeps only the proposals' step sizes.
 
-    def __init__(self, members: list[str], factors: list[str]) -> None:
-        self.members, self.factors, self.steps = members, factors, 0
-        self._dims: dict[str, list[int]] = {}
+    Args:
+        members: The sites that the energy ties together.
+        factors: The factors that tie them.
+        escaped: The sites that probes found to be read where tracing cannot see it.
+    """
+
+    def __init__(self, members: list[str], factors: list[str], escaped: Collection[str]) -> None:
+        self.members, self.names, self.escaped, self.steps = members, {*members, *factors}, escaped, 0
+        self._plates: dict[str, list[int]] = {}
         self._tuning: dict[tuple[str, str], tuple[float, bool]] = {}
 
     @torch.no_grad()
-    def __call__(self, call: Callable[[], Any], sweeps: int) -> tuple[Values, Values]:
-        """The values of the tied sites in the positive phase and in the negative one."""
-        clamped = read(call, soft=True)
-        nodes = clamped.nodes
-        floats = next(node.value.dtype for node in nodes.values() if node.is_factor)
-        values = {name: nodes[name].value[None].to(floats) for name in self.members}
-        latent = [name for name in self.members if nodes[name].is_latent]
-        if latent:
-            walk = self._walk("positive", clamped, latent, values)
-            settled = len(walk.moves) == 1 and walk.moves[0].exact
-            values |= self._run("positive", walk, 1 if settled else max(sweeps, _SETTLING))
-        energy = {*self.members, *self.factors}
-        freed = {
-            name: replace(node, free=name in self.members)
-            if name in energy
-            else replace(node, parents=frozenset())
-            for name, node in nodes.items()
+    def __call__(self, call: Callable[[], Any], sweeps: int) -> list[Values]:
+        """The values of the members in the positive phase and in the negative one."""
+        graph = trace_model(call, soft=True).with_escaped(self.escaped)
+        positive = self._positive(graph, sweeps)
+        phases = positive, self._negative(graph, positive, sweeps)
+        self.steps += 1
+        return [
+            {name: x[0].to(graph.sites[name].value.dtype) for name, x in phase.items()} for phase in phases
+        ]
+
+    def _positive(self, graph: ModelGraph, sweeps: int) -> Values:
+        """The data, and a draw of the latent members given them."""
+        values = {name: graph.sites[name].value[None].to(graph.float_dtype) for name in self.members}
+        if latent := [name for name in self.members if name in graph.latent]:
+            chains = self._chains("positive", graph, latent, values)
+            is_gibbs = len(chains.proposals) == 1 and chains.proposals[0].exact
+            values |= self._run("positive", chains, 1 if is_gibbs else max(sweeps, _FEWEST_SWEEPS))
+        return values
+
+    def _negative(self, graph: ModelGraph, positive: Values, sweeps: int) -> Values:
+        """Where chains of the energy alone, with every member latent, go from the positive phase."""
+        sites = {
+            name: replace(site, unobserved=name in self.members)
+            if name in self.names
+            else replace(site, parents=frozenset())
+            for name, site in graph.sites.items()
         }
         start = {  # chains need bits where the data are grey levels
-            name: x.bernoulli() if isinstance(nodes[name].fn.base, Bernoulli) else x
-            for name, x in values.items()
+            name: x.bernoulli() if isinstance(sites[name].fn.base, Bernoulli) else x
+            for name, x in positive.items()
         }
-        walk = self._walk("negative", replace(clamped, nodes=freed), self.members, start)
-        walk.moves.sort(key=lambda move: nodes[move.block.site].free is True)  # the data's layers go first
-        negative = self._run("negative", walk, sweeps)
-        self.steps += 1
-        first, second = (
-            {name: x[0].to(nodes[name].value.dtype) for name, x in v.items()} for v in (values, negative)
-        )
-        return first, second
+        chains = self._chains("negative", replace(graph, sites=sites), self.members, start)
+        chains.proposals.sort(
+            key=lambda own: graph.sites[own.block.name].unobserved is True
+        )  # the data's go first
+        return self._run("negative", chains, sweeps)
 
-    def _walk(self, phase: str, reading: ModelGraph, moving: list[str], values: Values) -> Walk:
-        landscape = BlockTarget(reading, moving, weighted=False)
-        if self.steps % _RECHECK == 0 or phase not in self._dims:
-            distrust_coupled_rows(landscape, values, {})
-            self._dims[phase] = landscape.dims
-        landscape.dims = self._dims[phase]
-        walk = Walk(landscape, values, {})
-        for move in walk.moves:
-            move.size, move.exact = self._tuning.get((phase, move.block.site), (1.0, True))
-            if isinstance(move, GaussianMove):  # its scale may be a parameter, or part of a factor
-                move.measure(walk.point)
-        return walk
+    def _chains(self, phase: str, graph: ModelGraph, names: list[str], values: Values) -> MetropolisChains:
+        posterior = BlockPosterior(graph, names, weighted=False)
+        if self.steps % _CHECK_EVERY == 0 or phase not in self._plates:
+            merge_coupled_rows(posterior, values, {})
+            self._plates[phase] = posterior.plates
+        posterior.plates = self._plates[phase]
+        chains = MetropolisChains(posterior, values, {})
+        for proposal in chains.proposals:
+            proposal.step_size, proposal.exact = self._tuning.get((phase, proposal.block.name), (1.0, True))
+            if proposal.block.is_gaussian:  # its scale may be a parameter, or part of a factor
+                proposal.fit(chains.state)
+        return chains
 
-    def _run(self, phase: str, walk: Walk, sweeps: int) -> Values:
-        for _ in range(sweeps):
-            for move in walk.moves:
-                walk.step(move, warmup=True)
-        walk.check()
-        self._tuning |= {(phase, move.block.site): (move.size, move.exact) for move in walk.moves}
-        return walk.values()
+    def _run(self, phase: str, chains: MetropolisChains, sweeps: int) -> Values:
+        for proposal in chains.proposals * sweeps:
+            chains.update(proposal, warmup=True)
+        chains.check_possible()
+        self._tuning |= {(phase, own.block.name): (own.step_size, own.exact) for own in chains.proposals}
+        return chains.values()

@@ -9,11 +9,12 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.trace_struct import Trace
-from pyro.poutine.util import prune_subsample_sites
+from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 
 from ... import backends
 from ..._util.checks import positive_count
+from ..._util.modes import ordinary_torch
 from ...backends import NO_CLAMP, Clamp
 from ...backends.reference import ReferenceChains
 from ...core.machine import Machine
@@ -21,12 +22,13 @@ from ...data.arrays import ANYTHING, as_values
 from ...mcmc.target import flattened
 from ...models.distribution import RBMDistribution
 from ...partition.exact import exact_log_partition, is_small
-from ...tracing.graph import ModelGraph, is_bookkeeping, read
-from ...tracing.node import refusal, unwrap
-from ...tracing.replay import Values
-from .energy_phases import Phases, energy_sites
+from ...tracing.graph import ModelGraph
+from ...tracing.probes import confirmed
+from ...tracing.site import Values, is_bookkeeping, refusal, unwrap
+from ...tracing.tracer import refuse_jit_tracing, trace_model
+from .energy_phases import EnergyPhases, energy_sites
 
-_FILLING = 20  # the fewest sweeps for the missing units of a row
+_FILLING = 20  # the fewest sweeps for the missing units of a row: more lessen the bias, and cost time
 
 
 class ContrastiveDivergence(Trace_ELBO):
@@ -61,49 +63,55 @@ class ContrastiveDivergence(Trace_ELBO):
         self.k, self.persistent = positive_count(k, "k"), persistent
         self._chains: Values = {}
         self._baselines: Values = {}
-        self._structure: tuple[Any, ModelGraph, Phases | None] | None = None
+        self._structure: tuple[Any, ModelGraph, EnergyPhases | None] | None = None
 
+    loss_and_grads = ordinary_torch(default_device=True)(Trace_ELBO.loss_and_grads)  # for its backward pass
+
+    @ordinary_torch(default_device=True)
     def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> tuple[Trace, Trace]:
+        refuse_jit_tracing("ContrastiveDivergence")
         guide_trace = Trace() if guide is None else poutine.trace(guide).get_trace(*args, **kwargs)
         guided = {name for name, site in _sites(guide_trace).items() if not site["is_observed"]}
         call = partial(poutine.replay(model, guide_trace), *args, **kwargs)
         completion = _Completion(max(self.k, _FILLING))
         trace = poutine.trace(completion(call)).get_trace()
-        reading, phases = self._read(model, call, trace, guide_trace, guided)
+        call = partial(_repeat, call, trace)
+        graph, phases = self._structure_of(model, call, trace, guide_trace, guided)
         if phases:
-            trace = self._contrast_energy(phases, call, trace)
-        energy = {*phases.members, *phases.factors} if phases else set()
-        completion.restore(trace, reading, energy)
-        _drop_leaves(trace, guide_trace, reading, guided, energy)
+            trace = self._contrast_energy(phases, call)
+        energy = phases.names if phases else set()
+        completion.restore(trace, graph, energy)
+        _drop_leaves(trace, guide_trace, graph, guided, energy)
         # Pyro trains a site that has no reparameterised draw by the values of the terms, not their gradients.
         scored = any(not site["fn"].has_rsample for n, site in _sites(guide_trace).items() if n in guided)
-        for name, node in reading.nodes.items():
-            upstream = node.parents & guided if scored else set()
-            if upstream and (name in energy or (node.is_rbm and not is_small(node.fn.base.machine))):
+        for name, site in graph.sites.items():
+            upstream = site.parents & guided if scored else set()
+            if upstream and (name in energy or (site.is_rbm and not is_small(site.fn.base.machine))):
                 raise refusal(
                     name,
                     f"has a log Z that depends on {sorted(upstream)} and cannot be computed, which a guide "
                     "with discrete sites needs. Give the guide only sites with rsample, or use a small RBM.",
                 )
-            if node.is_rbm:
+            if site.is_rbm:
                 self._contrast_rbm(trace.nodes[name], bool(upstream), scored and name in guided)
         trace, guide_trace = prune_subsample_sites(trace), prune_subsample_sites(guide_trace)
         trace.compute_log_prob()
         guide_trace.compute_score_parts()
         return trace, guide_trace
 
-    def _read(
+    def _structure_of(
         self, model: Any, call: Callable[[], Any], trace: Trace, guide_trace: Trace, guided: set[str]
-    ) -> tuple[ModelGraph, Phases | None]:
-        """The model's structure, which is read again only when its sites change."""
+    ) -> tuple[ModelGraph, EnergyPhases | None]:
+        """The model's structure, which is traced again only when its sites change."""
         key = model, guided, [(name, site["is_observed"]) for name, site in _sites(trace).items()]
         if self._structure is None or self._structure[0] != key:
-            reading = read(call, soft=True)
-            for name in guided - reading.nodes.keys():
+            graph = trace_model(call, soft=True)
+            graph = confirmed(graph, graph.sites)
+            for name in guided - graph.sites.keys():
                 if not _sites(guide_trace)[name]["infer"].get("is_auxiliary"):
                     raise refusal(name, "is in the guide but not in the model. Take it out of the guide.")
-            members, factors = energy_sites(reading, guided)
-            if not (members or any(node.is_rbm for node in reading.nodes.values())):
+            members, factors = energy_sites(graph, guided)
+            if not (members or any(site.is_rbm for site in graph.sites.values())):
                 raise ValueError(
                     "The model has no RBMDistribution site, and no sites tied by pyro.factor, so there is "
                     "nothing to contrast. Use Trace_ELBO."
@@ -112,10 +120,15 @@ class ContrastiveDivergence(Trace_ELBO):
                 raise refusal(
                     factors[0], "is a hand-written energy, whose chains cannot persist. Drop persistent."
                 )
-            self._structure = key, reading, Phases(members, factors) if members else None
+            self._structure = key, graph, EnergyPhases(members, factors, graph.escaped) if members else None
         return self._structure[1:]
 
     def _contrast_rbm(self, site: Any, exact_value: bool, unbiased_value: bool) -> None:
+        r"""Set the site's `log_prob` to $F(\tilde v) - F(v)$, whose gradient estimates that of $\log p(v)$.
+
+        A discrete guide is trained by the term's value. `exact_value` makes that $\log p(v)$ itself, and
+        `unbiased_value` makes it right up to a constant that does not depend on the guide's draw.
+        """
         fn, name = unwrap(site), site["name"]
         machine = fn.base.machine
         v = site["value"].to(machine.weight)
@@ -138,27 +151,33 @@ class ContrastiveDivergence(Trace_ELBO):
         entries = fn.weighted(negative - _free_energy(machine, v))
         _set_log_prob(site, entries.sum(tuple(range(-fn.summed, 0))) if fn.summed else entries)
 
-    def _contrast_energy(self, phases: Phases, call: Callable[[], Any], trace: Trace) -> Trace:
+    def _contrast_energy(self, phases: EnergyPhases, call: Callable[[], Any]) -> Trace:
         """A trace at the positive phase's values, whose energy terms have the negative phase's taken off."""
-        same: dict[str, Any] = {name: site["value"] for name, site in trace.nodes.items() if _is_plate(site)}
-        call = _Substitution(same)(call)
-        values = phases(call, self.k)
         positive, negative = (
-            poutine.trace(_Completion(max(self.k, _FILLING))(_Substitution(own)(call))).get_trace()
-            for own in values
+            poutine.trace(_Completion(max(self.k, _FILLING))(_Substitution(values)(call))).get_trace()
+            for values in phases(call, self.k)
         )
-        energy = {*phases.members, *phases.factors}
         for each in (positive, negative):
-            each.compute_log_prob(lambda name, site: name in energy)
-        for name in energy:
+            each.compute_log_prob(lambda name, site: name in phases.names)
+        for name in phases.names:
             _set_log_prob(
                 positive.nodes[name], positive.nodes[name]["log_prob"] - negative.nodes[name]["log_prob"]
             )
         return positive
 
 
-def _is_plate(site: Any) -> bool:
-    return site["type"] == "sample" and poutine.util.site_is_subsample(site)
+def _repeat(call: Callable[[], Any], trace: Trace) -> None:
+    """Run the model with the subsample of `trace`, and with any values that handlers around the loss gave it.
+
+    The chains hide the model from those handlers, and must still see the same parameters and data.
+    """
+    fixed: dict[str, Any] = {
+        name: site["value"]
+        for name, site in trace.nodes.items()
+        if site["type"] == "param" or site_is_subsample(site) or site.get("is_observed")
+    }
+    with _Substitution(fixed, overwrite=False):
+        call()
 
 
 def _sites(trace: Trace) -> dict[str, Any]:
@@ -172,55 +191,58 @@ def _set_log_prob(site: Any, log_prob: Tensor) -> None:
 
 
 def _drop_leaves(
-    trace: Trace, guide_trace: Trace, reading: ModelGraph, guided: set[str], energy: set[str]
+    trace: Trace, guide_trace: Trace, graph: ModelGraph, guided: set[str], energy: set[str]
 ) -> None:
     """Remove the latent sites that sum out of the ELBO, and refuse any other that nothing covers."""
     for name, site in _sites(trace).items():
-        if name in guided and _is_exact_leaf(reading, site, guide_trace.nodes[name]):
+        if name in guided and _is_exact_leaf(graph, site, guide_trace.nodes[name]):
             guide_trace.remove_node(name)
             trace.remove_node(name)
         elif not (site["is_observed"] or name in guided or name in energy):
-            if name not in reading.ancestral and (
-                reading.children(name) or not reading.nodes[name].hidden_of
-            ):
+            if name not in graph.ancestral and (graph.children(name) or not graph.sites[name].hidden_of):
                 raise refusal(name, "is latent, and the data depend on it. Add it to the guide.")
             trace.remove_node(name)
 
 
 @torch.no_grad()
-def _is_exact_leaf(reading: ModelGraph, site: Any, guide_site: Any) -> bool:
+def _is_exact_leaf(graph: ModelGraph, site: Any, guide_site: Any) -> bool:
     """Whether this is a hidden layer whose guide is its conditional, so that the two terms add only noise."""
     name, value = site["name"], site["value"]
-    if reading.nodes[name].hidden_of is None or reading.children(name):
+    if graph.sites[name].hidden_of is None or graph.children(name):
         return False
     return torch.equal(site["fn"].log_prob(value), guide_site["fn"].log_prob(value))
 
 
 def _free_energy(machine: Machine, v: Tensor) -> Tensor:
-    if v.ndim == machine.weight.ndim == 2 and not machine.visible.batch_shape:
+    if v.ndim == 2 and not (machine.weights.batch_shape or machine.visible.batch_shape):
         return backends.accelerated(machine).free_energy(v)
     return machine.free_energy(v)
 
 
+@ordinary_torch()
 @torch.no_grad()
 def _sweep(machine: Machine, v: Tensor, sweeps: int, known: Tensor | None = None) -> Tensor:
     """Where a chain from each row of `v` is after `sweeps` sweeps, with the `known` units held."""
     machine, rows = flattened(machine.detach(), v.shape[:-1]), v.detach().reshape(-1, v.shape[-1])
     clamp = NO_CLAMP if known is None else Clamp(known.reshape(rows.shape))
-    start = backends.start if machine.weight.ndim == 2 else ReferenceChains  # a weight for each row
+    start = ReferenceChains if machine.weights.batch_shape else backends.start  # a weight for each row
     chains = start(machine, rows, None, clamp)
     chains.run(sweeps)
     return chains.state()[0].reshape(v.shape)
 
 
 class _Substitution(Messenger):
-    def __init__(self, values: Values) -> None:
+    """Gives sample sites and parameters these values, without marking any as observed."""
+
+    def __init__(self, values: Values, overwrite: bool = True) -> None:
         super().__init__()
-        self.values = values
+        self.values, self.overwrite = values, overwrite
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.values:
+        if msg["name"] in self.values and (self.overwrite or msg["value"] is None):
             msg["value"] = self.values[msg["name"]]
+
+    _pyro_param = _pyro_sample
 
 
 class _Completion(Messenger):
@@ -231,13 +253,13 @@ class _Completion(Messenger):
         self.sweeps = sweeps
         self.incomplete: Values = {}
 
-    def restore(self, trace: Trace, reading: ModelGraph, energy: set[str]) -> None:
+    def restore(self, trace: Trace, graph: ModelGraph, energy: set[str]) -> None:
         """Put back the NaN of sites that no chain fills in, and refuse a filling that ignored evidence."""
         for name, data in self.incomplete.items():
-            if not reading.nodes[name].is_rbm:
+            if not graph.sites[name].is_rbm:
                 if name not in energy:
                     trace.nodes[name]["value"] = data
-            elif any(trace.nodes[child.name]["is_observed"] for child in reading.children(name)):
+            elif any(trace.nodes[child.name]["is_observed"] for child in graph.children(name)):
                 raise refusal(
                     name, "has missing units and observed sites below it. Sample them in the guide."
                 )

@@ -1,5 +1,7 @@
 """ContrastiveDivergence: its gradient against the exact one, and training through stock SVI."""
 
+from contextlib import nullcontext
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -10,6 +12,7 @@ from pyro import poutine
 from pyro.infer import SVI
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from pyro.optim import Adam
+from torch.distributions import constraints
 
 from pyro_rbm import RBM, ContrastiveDivergence, RBMDistribution
 
@@ -139,12 +142,23 @@ def test_a_prior_on_the_weights():
     (weight,) = guide.parameters()
     exact = log_p(weight, torch.zeros(3), torch.zeros(2), DATA).sum() - weight.square().sum() / 0.005
     assert error(ContrastiveDivergence(10), with_prior, exact, [weight], DATA, guide=guide) < AGREES
-    svi = SVI(
-        with_prior, AutoNormal(poutine.block(with_prior, hide=["h"])), Adam({}), ContrastiveDivergence()
-    )
-    assert abs(svi.step(DATA)) < 1e6
     with pytest.raises(ValueError, match="'W' is latent, and the data depend on it"):
         ContrastiveDivergence().loss(with_prior, None, DATA)
+
+
+def test_a_normal_guide_on_the_weights_gets_the_elbos_gradient():
+    guide = AutoNormal(poutine.block(with_prior, hide=["h"]), init_scale=0.05)
+    guide(DATA)
+    loc, scale = guide.locs.W, guide.scales.W
+    weights = loc + scale * torch.cat([noise := torch.randn(5000, 3, 2), -noise])
+    scores = (bits(3) @ weights).exp().log1p().sum(-1)
+    likelihood = 250 * scores.log_softmax(1)[:, [5, 1, 6, 5]].sum(1).mean()
+    exact = likelihood - (loc**2 + scale**2).sum() / 0.005 + scale.log().sum()
+    parameters = list(guide.parameters())
+    assert (
+        error(ContrastiveDivergence(10), with_prior, exact, parameters, DATA, guide=guide, repeats=64)
+        < AGREES
+    )
 
 
 def test_a_discrete_guide_gets_the_right_score_function_gradient(rbm):
@@ -253,3 +267,61 @@ def test_energies_that_cannot_be_contrasted_are_refused():
         ContrastiveDivergence().loss(rbm.marginal, rbm.guide, ROWS)
     with pytest.raises(ValueError, match="nothing to contrast"):
         ContrastiveDivergence().loss(lambda: pyro.sample("x", dist.Normal(0.0, 1.0)), None)
+
+
+def with_parameters(form):
+    def model():
+        weight = pyro.param("weight", torch.ones(3, 2), constraint=constraints.positive)
+        with pyro.plate("rows", len(DATA), subsample_size=500) as rows:
+            bias = dist.Bernoulli(logits=pyro.param("bias", torch.zeros(len(DATA), 3), event_dim=1))
+            if form == "rbm":
+                return pyro.sample("v", RBMDistribution(bias, 2, weight), obs=DATA[rows])
+            h = pyro.sample("h", dist.Bernoulli(0.5).expand([2]).to_event(1))
+            v = pyro.sample("v", bias.to_event(1), obs=DATA[rows])
+            return pyro.factor("energy", (v @ weight * h).sum(-1))
+
+    return model
+
+
+@pytest.mark.parametrize("form", ["rbm", "hand-written"])
+@pytest.mark.parametrize("around", ["model", "loss"])
+def test_the_chains_see_a_substituted_parameter(form, around):
+    weight, model = (-torch.ones(3, 2)).requires_grad_(), with_parameters(form)
+    exact, substitute = (
+        log_p(weight, torch.zeros(3), torch.zeros(2), DATA).sum(),
+        poutine.substitute(data={"weight": weight}),
+    )
+    with substitute if around == "loss" else nullcontext():
+        model = substitute(model) if around == "model" else model
+        assert error(ContrastiveDivergence(8), model, exact, [weight]) < AGREES
+
+
+@pytest.mark.parametrize("form", ["rbm", "hand-written"])
+def test_torchs_modes_change_nothing(form):
+    def outcome(mode, step):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(1)
+        model = with_parameters(form)
+        svi = SVI(model, None, pyro.optim.SGD({"lr": 1e-3}), ContrastiveDivergence())
+        svi.step()
+        with mode:
+            return getattr(svi, step)(), pyro.param("weight").tolist()
+
+    assert outcome(torch.autocast("cpu", torch.bfloat16), "step") == outcome(nullcontext(), "step")
+    assert outcome(torch.inference_mode(), "evaluate_loss") == outcome(nullcontext(), "evaluate_loss")
+
+
+@pytest.mark.parametrize("form", ["rbm", "hand-written"])
+def test_a_frozen_parameter_stays(rbm, form):
+    before = [part.clone() for part in parts(rbm)]
+    rbm.weight.requires_grad_(False)
+    model = rbm if form == "rbm" else hand_written(rbm)
+    with pytest.warns(UserWarning, match="requires_grad") if form != "rbm" else nullcontext():
+        SVI(model, None, Adam({"lr": 0.1}), ContrastiveDivergence()).step(DATA)
+    assert list(map(torch.equal, before, parts(rbm))) == [True, False, False]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_tracing_is_refused(rbm):
+    with pytest.raises(RuntimeError, match="ContrastiveDivergence cannot run under torch.jit.trace"):
+        torch.jit.trace(lambda data: ContrastiveDivergence().differentiable_loss(rbm, None, data), DATA)

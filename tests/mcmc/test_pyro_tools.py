@@ -1,0 +1,151 @@
+"""The kernels under Pyro's handlers and torch's modes, and their draws back in Pyro."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import nullcontext
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from oracle import random_rbm
+from pyro import poutine
+from pyro.infer import MCMC, Predictive
+from pyro.infer.mcmc.api import StreamingMCMC
+from torch.distributions import constraints
+
+from pyro_rbm import RBM, BlockGibbs, GibbsNUTS, ParallelTempering, RBMDistribution, VectorizedMCMC
+from pyro_rbm.mcmc import kernel as kernel_module
+
+
+def finished(driver, kernel, *args, draws=6, **options):
+    mcmc = driver(kernel, draws, 4, disable_progbar=True, **options)
+    mcmc.run(*args)
+    return mcmc
+
+
+def mixture(y=None, kinds=None):
+    kind = pyro.sample("kind", dist.Categorical(torch.ones(2, 3)).to_event(1), obs=kinds)
+    loc = pyro.sample("loc", dist.Normal(torch.zeros((), dtype=torch.float64), 1.0))
+    on = pyro.sample("on", dist.Bernoulli(0.5))
+    pyro.sample("below", dist.Categorical(torch.ones(3, 300)[kind[0]]))
+    pyro.sample("y", dist.Normal(torch.tensor([-1.0, 0.0, 2.0])[kind].sum() + on * loc, 1.0), obs=y)
+
+
+@pytest.mark.parametrize("driver", [MCMC, VectorizedMCMC])
+@pytest.mark.parametrize(("kernel", "kinds"), [(BlockGibbs, torch.tensor([1, torch.nan])), (GibbsNUTS, None)])
+def test_draws_have_their_sites_dtypes_and_go_back_into_the_model(driver, kernel, kinds):
+    draws = finished(driver, kernel(mixture), torch.tensor(1.0), kinds).get_samples()
+    forward = poutine.trace(mixture).get_trace().nodes
+    assert {name: x.dtype for name, x in draws.items()} == {
+        name: forward[name]["value"].dtype for name in draws
+    }
+    assert len(draws) == 4
+    assert Predictive(mixture, draws)()["y"].shape == (6,)
+    finished(
+        driver, kernel(mixture), torch.tensor(1.0), kinds, initial_params={n: x[0] for n, x in draws.items()}
+    )
+
+
+@pytest.mark.parametrize("driver", [MCMC, VectorizedMCMC])
+def test_a_categorical_hidden_layer_is_drawn_as_integers(driver):
+    rbm = random_rbm("categorical", "categorical")
+    draws = finished(driver, BlockGibbs(rbm)).get_samples()
+    assert [draws[name].dtype for name in "vh"] == [x.dtype for x in rbm()]
+
+
+def test_streaming_mcmc_averages_integer_draws():
+    mcmc = finished(StreamingMCMC, BlockGibbs(lambda: pyro.sample("k", dist.Categorical(torch.eye(3)[2]))))
+    assert mcmc.get_statistics()[0, "k"]["mean"] == 2
+
+
+def with_parameters(observed):
+    def model():
+        bias = pyro.param("bias", torch.full((3,), -30.0), constraint=constraints.interval(-99, 99))
+        v = pyro.sample("v", RBMDistribution(dist.Bernoulli(logits=bias), 2, torch.zeros(3, 2)))
+        if observed:
+            pyro.sample("y", dist.Normal(v.sum(), 10.0), obs=torch.tensor(1.0))
+
+    return model
+
+
+@pytest.mark.parametrize("observed", [False, True])
+def test_handlers_that_set_a_parameter(observed):
+    model, bias = with_parameters(observed), torch.full((3,), 30.0)
+    assert not finished(MCMC, BlockGibbs(model)).get_samples()["v"].any()
+    for changed in (
+        poutine.substitute(model, data={"bias": bias}),
+        poutine.replay(model, params={"bias": pyro.param("other", bias)}),
+        poutine.condition(poutine.lift(model, {"bias": dist.Normal(-bias, 1).to_event(1)}), {"bias": bias}),
+        poutine.lift(model, prior={"bias": dist.Normal(bias, 0.1).to_event(1)}),
+    ):
+        assert finished(MCMC, GibbsNUTS(changed, max_tree_depth=2), draws=2).get_samples()["v"][-1].all()
+
+
+MODES = {
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "default device": lambda: torch.device("meta"),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("driver", [MCMC, VectorizedMCMC])
+@pytest.mark.parametrize("path", ["gibbs", "tempering", "metropolis", "nuts"])
+def test_torchs_modes_leave_the_draws_as_they_are(mode, driver, path):
+    def draws(mode):
+        pyro.set_rng_seed(1)
+        with mode() if mode is torch.inference_mode else nullcontext():
+            rbm, mix, y = random_rbm(6, 3), torch.randn(6, 2), torch.randn(2)
+
+        def model():
+            with torch.device("cpu"):  # the model names its own device
+                v = rbm.marginal()
+                pyro.sample("below", dist.Normal(v @ mix, 1.0).to_event(1))
+                if path in ("metropolis", "nuts"):
+                    shift = pyro.sample("shift", dist.Normal(y[0], y[1].exp()))
+                    pyro.sample("y", dist.Normal(v @ mix + shift, y.exp()).to_event(1), obs=y)
+
+        kernel = {"tempering": ParallelTempering, "nuts": lambda m: GibbsNUTS(m, max_tree_depth=2)}
+        with mode():
+            return finished(driver, kernel.get(path, BlockGibbs)(model), draws=3).get_samples()
+
+    torch.testing.assert_close(draws(MODES[mode]), draws(nullcontext), atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_tracing_is_refused():
+    rbm = RBM(3, 2)
+    with pytest.raises(RuntimeError, match="BlockGibbs cannot run under torch.jit.trace"):
+        torch.jit.trace(lambda x: finished(MCMC, BlockGibbs(rbm)).get_samples()["v"] + x, torch.ones(3))
+
+
+def test_a_worker_that_was_forked_after_cuda_started_names_the_remedy(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        kernel = BlockGibbs(RBM(3, 2))
+    kernel.setup(0)
+    monkeypatch.setattr(kernel_module, "_worker", lambda: 1)
+    with pytest.raises(RuntimeError, match='mp_context="spawn"'):
+        kernel.setup(0)
+
+
+@pytest.mark.parametrize(("kernel", "chains"), [(BlockGibbs, 1), (BlockGibbs, 64), (ParallelTempering, 1)])
+def test_ctrl_c_stops_a_long_draw(kernel, chains):
+    kernel = kernel(RBM(784, 500), sweeps=10**6)
+    kernel.setup(0)
+    sampler, pressed = kernel.sampler({"v": torch.zeros(chains, 784)}), []
+    sampler.sweeps = 1
+    sampler.advance(1, ["v"], warmup=False)  # which compiles the sweep
+    sampler.sweeps = kernel.sweeps
+
+    def press():
+        pressed.append(time.process_time())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Timer(0.1, press).start()
+    with pytest.raises(KeyboardInterrupt):
+        sampler.advance(1, ["v"], warmup=False)
+    assert time.process_time() - pressed[0] < 2 * torch.get_num_threads()
