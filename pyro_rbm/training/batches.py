@@ -120,10 +120,13 @@ class Shuffled(Batches):
     def epoch(self, seed: int) -> Iterator[Batch]:
         generator, rank, ranks = torch.Generator().manual_seed(seed), self.ranks.rank, self.ranks.size
         order = torch.randperm(self._count, generator=generator)
-        if self.weights is not None:  # systematic resampling, which is right within one for every row
-            points = (order + torch.rand((), generator=generator, dtype=torch.float64)) / self._count
-            cumulative = self.weights.cumsum(0)
-            order = torch.searchsorted(cumulative, points * cumulative[-1], right=True)
+        if self.weights is not None:
+            # Systematic resampling, which is right within one for every row. It runs along the shuffled rows, since
+            # weights that repeat in a pattern would otherwise all be rounded the same way.
+            offset = torch.rand((), generator=generator, dtype=torch.float64)
+            points = (torch.randperm(self._count, generator=generator) + offset) / self._count
+            cumulative = self.weights[order].cumsum(0)
+            order = order[torch.searchsorted(cumulative, points * cumulative[-1], right=True)]
         numbers = (order if self.subset is None else self.subset[order]).numpy()
         # Batches differ in size by one row at most, since a short last one would give its rows more weight.
         share, longer = divmod(self._count, self.per_epoch)

@@ -11,7 +11,8 @@ from sklearn.neural_network import BernoulliRBM
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from pyro_rbm import log_likelihood
+from pyro_rbm import log_likelihood, use_backend
+from pyro_rbm.backends.cpu.learner import Learner
 from pyro_rbm.estimators import DBNClassifier, RBMTransformer
 
 X, Y = load_digits(return_X_y=True)
@@ -120,15 +121,44 @@ def test_sparse_and_dense_data_give_one_model_and_the_seed_is_private(gain):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("gain", "offset"), [(1e-6, -1e-5), (1e3, 1e12)])
+@pytest.mark.parametrize(("gain", "offset"), [(1e-6, -1e-5), (1e-6, 0), (1e3, 1e12), (1e20, 0)])
 def test_real_features_are_free_of_their_units(gain, offset):
+    """Both sets are far enough from zero, or both near enough, to be trained in one dtype and so on the same draws."""
     wine = load_wine().data
     plain, moved = (
         RBMTransformer(8, n_iter=1, random_state=0).fit(rows).transform(rows)
-        for rows in (wine, gain * wine + offset)
+        for rows in (wine + 1e6 * (gain > 1), gain * wine + offset)
     )
-    assert 0.6 < plain.std(0).mean() / moved.std(0).mean() < 1.6
+    np.testing.assert_allclose(moved, plain, atol=0.01)
     assert plain.std(0).mean() > 0.05
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1e-6, 0), (1, 1.7e9), (1e20, 0)])
+def test_the_classifier_is_free_of_the_features_units(gain, offset):
+    rows, labels = load_wine(return_X_y=True)
+    plain, moved = (
+        DBNClassifier(**QUICK, random_state=0).fit(x, labels).predict_proba(x)
+        for x in (rows + 1e6 * (gain >= 1), gain * rows + offset)
+    )
+    np.testing.assert_allclose(moved, plain, atol=0.01)
+    assert (plain.argmax(1) == labels).mean() > 0.9
+
+
+def test_the_transformer_runs_on_the_chosen_back_end(monkeypatch):
+    rbm, batch = random_rbm(7, 4, 0.3), np.random.default_rng(0).random((5, 7))
+    rbm.visible_bias.data = 60 * rbm.visible_bias.data.sign()  # so that no draw is in doubt
+    fused = with_parameters(RBMTransformer(4), rbm).partial_fit(batch)
+    monkeypatch.delattr(Learner, "update")
+    with use_backend("reference"):
+        plain = with_parameters(RBMTransformer(4), rbm).partial_fit(batch)
+    np.testing.assert_allclose(plain.components_, fused.components_, atol=1e-6)
+    with use_backend("triton"), pytest.raises(RuntimeError, match="triton"):
+        RBMTransformer(4).fit(X[:10])
+
+
+def test_more_chains_than_memory_are_refused():
+    with pytest.raises(MemoryError, match="smaller batch_size"):
+        RBMTransformer(batch_size=10**11).fit(X[:10])
 
 
 def test_a_search_over_a_pipeline_with_text_labels_and_sparse_rows():

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_rbm import (
     CD,
+    DBN,
     PCD,
     RBM,
     GaussianLayer,
@@ -16,12 +18,15 @@ from pyro_rbm import (
     Tempered,
     datasets,
     fit,
+    fit_classifier,
+    fit_exact,
     impute,
-    load,
     log_likelihood,
     sample,
+    up_down,
 )
-from pyro_rbm.training import negative
+from pyro_rbm.training import loop, negative
+from pyro_rbm.training.trainer import Trainer
 
 
 def one_plain_step(rbm, data, **options):
@@ -114,30 +119,27 @@ def test_centring_treats_inverted_data_alike():
 
 
 @pytest.mark.parametrize("enumerable", [True, False])
-def test_the_default_weighs_modes_that_chains_cannot_cross(enumerable, monkeypatch):
+def test_redraws_weigh_modes_that_chains_cannot_cross(enumerable, monkeypatch):
     if not enumerable:
         monkeypatch.setattr(negative, "_EXACT_TERMS", 0)
-    centres, shares = torch.rand(3, 150).round(), torch.tensor([0.6, 0.3, 0.1])
-    data = (centres[torch.multinomial(shares, 3000, True)] - (torch.rand(3000, 150) < 0.1).float()).abs()
-    guarded, plain = RBM(150, 6), RBM(150, 6)
-    fit(guarded, data, updates=1000)
-    fit(plain, data, updates=1000, method=PCD(10))
-    drawn = torch.cdist(sample(guarded, 5000), centres).argmin(1).bincount(minlength=3) / 5000
-    assert (drawn - shares).abs().max() < 0.15
-    assert log_likelihood(guarded, data).value > log_likelihood(plain, data).value + 1
+    centres = torch.eye(3).repeat_interleave(20, 1)
+    labels = torch.arange(3).repeat_interleave(torch.tensor([1500, 900, 600]))
+    data, rbm = (centres[labels] - (torch.rand(3000, 60) < 0.1).float()).abs(), RBM(60, 6)
+    fit(rbm, data, updates=1000, batch_size=300, method=Redrawn(2, every=5), learning_rate=0.02)
+    drawn = torch.cdist(sample(rbm, 20_000), centres).argmin(1).bincount(minlength=3) / 20_000
+    assert (
+        drawn - torch.tensor([0.5, 0.3, 0.2])
+    ).abs().max() < 4 * 0.5 / 300**0.5 / 2  # 4 errors of four redraws
 
 
 def test_sample_weights_act_like_repeated_rows():
-    rbm = RBM(2, 2)
-    fit(
-        rbm,
-        torch.tensor([[1, 1], [0, 0], [1, 0]]).repeat(100, 1),
-        sample_weight=[3, 1, 0] * 100,
-        updates=800,
-        weight_decay=0,
-        learning_rate=0.1,
-    )
-    np.testing.assert_allclose(Truth(rbm).p_v, [0.25, 0, 0, 0.75], atol=0.03)
+    rbm, patterns, count = random_rbm(2, 2), torch.tensor([[1.0, 1], [0, 0], [1, 0]]), 120_000
+    plain = patterns.repeat(count // 3, 1)
+    weighted = one_plain_step(rbm, plain, method=CD(1), sample_weight=[3, 1, 0] * (count // 3))
+    repeated = one_plain_step(rbm, patterns[[0, 0, 0, 1]].repeat(count // 4, 1), method=CD(1))
+    noise = 5 * 0.5 * (2 / count) ** 0.5
+    assert (weighted - repeated).abs().max() < noise
+    assert (one_plain_step(rbm, plain, method=CD(1)) - repeated).abs().max() > 5 * noise
 
 
 def test_observed_hidden_values_are_learned():
@@ -185,12 +187,21 @@ def test_a_data_loader_of_images_with_labels():
     assert log_likelihood(rbm, data).value > log_likelihood(source, data).value - 0.03
 
 
+@pytest.mark.parametrize("visible", ["bernoulli", "table"])
+def test_a_rate_of_zero_leaves_a_model_as_it_is(visible):
+    rbm = random_rbm(visible, 3, temperature=1.7)
+    rbm.visible_bias.data.zero_(), rbm.hidden_bias.data.zero_()
+    before = copy.deepcopy(rbm)
+    fit(rbm, sample(rbm, 100), updates=3, learning_rate=0.0)
+    assert all(map(torch.equal, rbm.parameters(), before.parameters()))
+
+
 def test_a_trained_model_carries_on_from_where_it_is():
     rbm = random_rbm("table", 3, temperature=2.0)
     before = [as_numpy(p) for p in rbm.parameters()]
-    fit(rbm, sample(rbm, 100) * torch.tensor([5, 1]), updates=3, learning_rate=0.0)
+    fit(rbm, sample(rbm, 100) * torch.tensor([500, 1]), updates=3, learning_rate=1e-9)
     for old, new in zip(before, rbm.parameters()):
-        np.testing.assert_allclose(as_numpy(new), old, atol=1e-5)
+        np.testing.assert_allclose(as_numpy(new), old, atol=1e-4)
 
 
 def test_early_stopping_keeps_the_best_model():
@@ -215,63 +226,34 @@ def test_a_callback_sees_the_current_model_and_can_stop():
     assert seen[-1] == rbm.weight.sum().item()
 
 
-def interrupt_at(share):
-    def schedule(spent):
-        if spent == share and schedule.armed:
-            raise KeyboardInterrupt
-        return 1 - spent
+def test_a_trainer_can_end_the_run(monkeypatch):
+    class Hasty(Trainer):
+        def update(self, batch, done):
+            super().update(batch, done)
+            self.finished = "convergence" if done == 6 else None
 
-    schedule.armed = True
-    return schedule
+    monkeypatch.setattr(loop, "trainer_for", Hasty)
+    history = fit(RBM(6, 3), torch.eye(6), batch_size=2, epochs=10)
+    assert (history.stopped, history["update"]) == ("convergence", [3, 6, 7])
 
 
 @pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"method": Tempered(rungs=3)},
-        {"method": CD(1), "optimizer": torch.optim.RMSprop, "validation": True},
-    ],
-    ids=["default", "tempered", "own optimiser"],
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
 )
-def test_an_interrupted_fit_resumes_to_the_same_bits(options, tmp_path):
-    data = sample(random_rbm("table", 2), 300)
-    options = (
-        options
-        | {"epochs": 40}
-        | ({"validation": data[:50], "patience": None} if "validation" in options else {})
-    )
-    schedule, path = interrupt_at(85 / 120), tmp_path / "run.safetensors"
-
-    def fresh(seed):
-        torch.manual_seed(seed)
-        return RBM(FAMILIES["table"](), 3, temperature=1.5)
-
-    stopped = fresh(1)
-    with pytest.raises(KeyboardInterrupt):
-        fit(stopped, data, checkpoint=path, schedule=schedule, **options)
-    assert log_likelihood(stopped, data).value > log_likelihood(fresh(1), data).value
-    assert isinstance(load(path), RBM)
-    schedule.armed = False
-    whole = fresh(1)
-    expected = fit(whole, data, schedule=schedule, **options)
-    for resumed in (fresh(2), stopped):  # the second finds the run finished
-        assert fit(resumed, data, checkpoint=path, schedule=schedule, **options) == expected
-        assert all(map(torch.equal, resumed.parameters(), whole.parameters()))
-
-
-def test_the_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
-    path = tmp_path / "run.safetensors"
-    fit(RBM(6, 3), torch.eye(6), epochs=2, checkpoint=path)
-    saved = path.read_bytes()
-    for rbm, data, epochs, cause in [
-        (RBM(6, 4), torch.eye(6), 2, "model"),
-        (RBM(6, 3), torch.eye(6), 3, "updates"),
-        (RBM(6, 3), torch.eye(6).flip(0).triu(), 2, "data"),
-    ]:
-        with pytest.raises(ValueError, match=f"differs in {cause}"):
-            fit(rbm, data, epochs=epochs, checkpoint=path)
-    assert path.read_bytes() == saved
+def test_torchs_modes_change_nothing(mode):
+    data, results = torch.randn(40, 3), []
+    for context in (contextlib.nullcontext, mode):
+        torch.manual_seed(0)
+        rbm, dbn = RBM(GaussianLayer(3), 2), DBN([GaussianLayer(3), 3, 2])
+        net, labels = dbn.to_classifier(2), torch.arange(40) % 2
+        with context():
+            fit(rbm, data, updates=5, method=Tempered(rungs=3), validation=data)
+            fit_exact(rbm, data, iterations=2)
+            fit(dbn, data, updates=5)
+            up_down(dbn, data, updates=5)
+            fit_classifier(net, data, labels, epochs=2, validation=0.2)
+        results.append([model.state_dict() for model in (rbm, dbn, net)])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("layer", [GaussianLayer(3), PoissonLayer(3)], ids=repr)

@@ -86,7 +86,8 @@ def test_every_form_of_data_trains_every_layer(form):
     fit(dbn, form(BARS), learning_rate=0.1, **options)
     greedy = log_likelihood(dbn, BARS)
     up_down(dbn, form(BARS), **options)
-    assert min(greedy.value, log_likelihood(dbn, BARS).value) > -5  # independent bits give -6.2
+    # The best possible is -2.64, and independent bits give -6.2. A fifth of the cells missing costs a little.
+    assert min(greedy.value, log_likelihood(dbn, BARS).value) > (-3.6 if form is with_gaps else -3.15)
 
 
 def test_validation_and_checkpoints_work_for_each_layer(tmp_path):
