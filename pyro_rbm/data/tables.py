@@ -129,13 +129,17 @@ def fill_cells(series: "pd.Series", empty: np.ndarray, new: np.ndarray) -> "pd.S
     dtype, cells = series.dtype, series.astype(object).to_numpy(copy=True)
     if isinstance(dtype, pd.CategoricalDtype):
         dtype = series.cat.add_categories([x for x in pd.unique(new) if x not in dtype.categories]).dtype
-    elif dtype.kind in "iub" and new.dtype.kind == "f":
-        limits = np.iinfo(getattr(dtype, "numpy_dtype", np.int64) if dtype.kind != "b" else np.uint8)
+    elif dtype.kind == "b":
+        new = new.astype(float) > 0.5
+    elif dtype.kind in "iu" and new.dtype.kind == "f":
+        limits = np.iinfo(getattr(dtype, "numpy_dtype", np.dtype("int64")))
         new = np.array([min(max(round(x), limits.min), limits.max) for x in new.tolist()], object)
-    elif dtype.kind == "U" and new.dtype.kind == "f":  # numbers that are held as Arrow text
-        new = new.astype(str)
     cells[empty] = new
-    return pd.Series(cells, series.index, object).astype(dtype)
+    filled = pd.Series(cells, series.index, object)
+    try:
+        return filled.astype(dtype)
+    except (TypeError, ValueError):  # the dtype cannot hold the new cells, as with Arrow's decimals
+        return filled
 
 
 def _dtype_name(series: "pd.Series") -> str:
@@ -172,11 +176,18 @@ def _cell(cell: Any) -> Any:
 def _refuse_ambiguous_text(name: Any, values: "pd.Series", labels: list[Any]) -> None:
     import pandas as pd
 
-    numeric = pd.to_numeric(pd.Series(labels).astype(str).str.replace(",", "."), errors="coerce").notna()
-    if numeric.sum() > max(10, len(labels) / 2):
-        odd = values[pd.to_numeric(values, errors="coerce").isna()].tolist() or labels
+    for separator in ";\t|":
+        if all(separator in str(text) for text in (name, *labels)):
+            raise ValueError(
+                f"Column {name!r} holds several fields. Pass sep={separator!r} to pandas.read_csv."
+            )
+    numbers = pd.to_numeric(pd.Series(labels).astype(str).str.replace(",", "."), errors="coerce").dropna()
+    odd = values[pd.to_numeric(values, errors="coerce").isna()].tolist()
+    # A few whole numbers may be grades or codes. A few fractions beside other text are a misread measurement.
+    enough = 2 if odd and (numbers % 1).any() else 10
+    if len(numbers) > max(enough, len(labels) / 2):
         raise ValueError(
-            f"Column {name!r} is text that looks like numbers, such as {odd[0]!r}. Read it as numbers (see "
+            f"Column {name!r} is text that looks like numbers, such as {(odd or labels)[0]!r}. Read it as numbers (see "
             "na_values and decimal in pandas.read_csv), or declare it with .astype('category')."
         )
     if 20 <= len(labels) > 0.9 * len(values):

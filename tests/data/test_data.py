@@ -234,6 +234,7 @@ def test_a_table_that_does_not_match_is_refused(frame, model, change, message):
         (np.arange(1, 3001), "'x' numbers the rows"),
         ([*map(str, range(20)), "?"], "'x' is text that looks like numbers, such as '\\?'"),
         ([f"{i},5" for i in range(20)], "decimal"),
+        (["4.1", "2.25", "3.9", "#DIV/0!"], "looks like numbers, such as '#DIV/0!'"),
         (["Yes", "yes", "no"], "both 'Yes' and 'yes'"),
         (["New York", "New\u00a0York"], "both 'New York' and"),
         ([f"cat;{i};1" for i in range(30)], "check sep"),
@@ -245,6 +246,11 @@ def test_a_table_that_does_not_match_is_refused(frame, model, change, message):
 def test_an_ambiguous_column_is_named(column, message):
     with pytest.raises(ValueError, match=message):
         RBM.for_data(pd.DataFrame({"x": column}), 2)
+
+
+def test_a_file_read_with_the_wrong_separator_is_refused():
+    with pytest.raises(ValueError, match="sep=';'"):
+        RBM.for_data(pd.read_csv(io.StringIO(CSV.replace(",", ";"))), 2)
 
 
 def test_an_array_gets_the_layer_that_its_values_need():
