@@ -27,3 +27,14 @@ def ordinary_torch(default_device: bool = False) -> Iterator[None]:
         if not default_device and torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         yield
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hide a block from the JIT's tracer."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

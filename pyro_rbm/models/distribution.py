@@ -15,7 +15,7 @@ from torch.distributions import constraints
 
 from .._util.distributed import local
 from .._util.memory import require_memory
-from .._util.modes import ordinary_torch
+from .._util.modes import ordinary_torch, untraced
 from .._util.randomness import seeded
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
@@ -64,16 +64,6 @@ def _estimated_log_partition(machine: Machine) -> float:
         return annealed_log_partition(machine, None, AIS()).value
 
 
-@contextmanager
-def _untraced() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
-
-
 class _Opaque(torch.autograd.Function):
     """A function of a machine, as one operation on the machine's tensors.
 
@@ -85,7 +75,7 @@ class _Opaque(torch.autograd.Function):
         ctx: Any, function: Callable[[Machine], Tensor], machine: Machine, *tensors: Tensor
     ) -> Tensor:
         ctx.leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        with torch.enable_grad(), _untraced():
+        with torch.enable_grad(), untraced():
             ctx.result = function(machine.with_tensors(dict(zip(machine.tensors(), ctx.leaves))))
             value = ctx.result.detach()
         return value.clone()  # the tracer must see the output being made

@@ -9,11 +9,12 @@ from weakref import WeakValueDictionary
 import pyro
 import torch
 from pyro.nn import PyroModule
-from pyro.poutine.runtime import am_i_wrapped
+from pyro.poutine.runtime import _PYRO_STACK, am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import transform_to
 from torch.distributions.constraints import Constraint, real
 
+from .._util.modes import untraced
 from ..layers import Layer
 
 _RAW = "_unconstrained"  # the suffix under which a PyroModule keeps the tensor behind a PyroParam
@@ -113,6 +114,12 @@ class Module(PyroModule):
         value = pyro.param(self._pyro_get_fullname(name), parameter)
         if parameter.requires_grad != trainable:  # the store thaws whatever it is given
             parameter.requires_grad_(trainable)
+        # A traced ELBO replays its parameters as inputs. NUTS freezes them and traces them as constants, and the
+        # JIT fails once a constant is thawed again.
+        replayed = (getattr(handler, "params", None) for handler in _PYRO_STACK)
+        if torch.jit.is_tracing() and value is parameter and not trainable and not any(replayed):
+            with untraced():
+                return parameter.detach()
         return value
 
     def _pyro_get_fullname(self, name: str) -> str:

@@ -3,6 +3,7 @@ import math
 import pyro.distributions as dist
 import pytest
 import torch
+from custom import PoissonLayer
 from torch.nn.functional import softplus
 
 from pyro_rbm import RBM, BernoulliLayer, CategoricalLayer, GaussianLayer, MixedLayer, log_partition, sample
@@ -26,14 +27,11 @@ class SteepBits(Steep, BernoulliLayer):
 
 
 class Counts(BernoulliLayer):
-    def conditional(self, field):
-        return dist.Poisson((self.bias + field).exp()).to_event(1)
-
-    def log_normalizer(self, field):
-        return (self.bias + field).exp().sum(-1)
-
-    def energy(self, x):
-        return ((x + 1).lgamma() - self.bias * x).sum(-1)
+    conditional, log_normalizer, energy = (
+        PoissonLayer.conditional,
+        PoissonLayer.log_normalizer,
+        PoissonLayer.energy,
+    )
 
 
 def test_a_changed_law_gets_its_own_means_and_draws():

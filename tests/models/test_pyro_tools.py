@@ -12,6 +12,7 @@ import torch
 from oracle import random_rbm
 from pyro import poutine
 from pyro.infer import SVI, JitTrace_ELBO, Trace_ELBO
+from pyro.infer.mcmc.util import initialize_model
 from pyro.nn import PyroParam, PyroSample
 from torch.distributions import constraints
 
@@ -170,6 +171,18 @@ def test_traced_draws_follow_the_parameters():
 
     assert draws(torch.full((20,), 40.0)).all()
     assert not draws(torch.full((20,), -40.0)).any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_traced_potential_takes_a_model_with_both_priors_and_parameters():
+    rbm = random_rbm(4, 2)
+    rbm.weight = PyroSample(dist.Normal(0.0, 1.0).expand([4, 2]).to_event(2))
+    traced, plain = (
+        initialize_model(rbm.marginal, (ROWS,), jit_compile=jit, skip_jit_warnings=True)[1]
+        for jit in (True, False)
+    )
+    for weight in torch.randn(3, 4, 2):
+        torch.testing.assert_close(traced({"rbm.weight": weight}), plain({"rbm.weight": weight}))
 
 
 def everything(path):
