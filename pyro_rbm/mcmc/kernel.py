@@ -47,9 +47,7 @@ class Kernel(MCMCKernel, VectorizedKernel):
 
     def __init__(self, model: Callable[..., Any], sweeps: int) -> None:
         if not callable(model):
-            raise TypeError(
-                f"model must be a Pyro model, such as an RBM or a function, not {type(model).__name__}."
-            )
+            raise TypeError(f"model must be a Pyro model, such as an RBM, not {type(model).__name__}.")
         self.model, self.sweeps = model, positive_count(sweeps, "sweeps")
         self.transforms: dict[str, Any] | None = None  # Pyro calls `setup` for them if only its workers have
         self.sites, self.target, self.warmup_steps = {}, None, 0
@@ -80,7 +78,8 @@ class Kernel(MCMCKernel, VectorizedKernel):
         self.warmup_steps, self._chain, worker = warmup_steps, None, _worker()
         with nullcontext() if worker is None else self._in_worker(worker):
             self._prepared = self.prepare(partial(self.model, *args, **kwargs))
-        self.transforms = {name: _Cast(site.dtype) for name, site in self.sites.items()}
+        mixed = len({site.dtype for site in self.sites.values()}) > 1
+        self.transforms = {name: _Cast(site.dtype) for name, site in self.sites.items() if mixed}
         self.check_names(self._saved or (), "save_params")
 
     def _in_worker(self, worker: int) -> AbstractContextManager[None]:
@@ -97,19 +96,14 @@ class Kernel(MCMCKernel, VectorizedKernel):
         return seeded((torch.initial_seed() - worker) % MAX_SEED, torch.device("cpu"))
 
     def check_names(self, names: Iterable[str], where: str) -> None:
-        for name in names:
-            if name not in self.sites:
-                raise refusal(
-                    name, f"is in {where}, but the sites that are sampled are {sorted(self.sites)}."
-                )
+        for name in sorted(set(names) - self.sites.keys()):
+            raise refusal(name, f"is in {where}, but the sampled sites are {sorted(self.sites)}.")
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker starts with an empty parameter store, and would sample an untrained model.
-        spawning = multiprocessing.context.get_spawning_popen() is not None
-        for_worker = (
-            {"_store": pyro.get_param_store().get_state(), "_cuda_started": False} if spawning else {}
-        )
-        return vars(self) | {"_chain": None, "_prepared": None} | for_worker
+        state = vars(self) | {"_chain": None, "_prepared": None}
+        if multiprocessing.context.get_spawning_popen():  # the worker's own parameter store would be empty
+            state |= {"_store": pyro.get_param_store().get_state(), "_cuda_started": False}
+        return state
 
     def __copy__(self) -> "Kernel":
         copy = object.__new__(type(self))

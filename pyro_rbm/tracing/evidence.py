@@ -89,10 +89,7 @@ def evidence_terms(
             return None
         precision = fn.weighted(fn.base.scale**-2 + torch.zeros_like(obs))  # the site's own, which may vary
         terms = [precision, precision * obs]
-    elif all(
-        _is_one_hot(part) or (set(part.levels or ()) == {2} and part.width == part.size)
-        for part in layer.parts
-    ):
+    elif all(_is_one_hot(part) or _is_binary(part) for part in layer.parts):
         terms = [
             fn.weighted(_per_unit(likelihood(_at_level(layer, k).expand_as(units))).log_prob(obs))
             for k in range(max(layer.levels or ()))
@@ -124,6 +121,7 @@ def check_declaration(
 
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:
+    """Whether `tensor` is `of` itself, at most broadcast."""
     full = of.expand(tensor.shape) if tensor.shape[-of.ndim :] == of.shape else None
     return (
         full is not None
@@ -134,6 +132,10 @@ def _is_view(tensor: Tensor, of: Tensor) -> bool:
 
 def _is_one_hot(layer: Layer) -> bool:
     return layer.kernel == "categorical"
+
+
+def _is_binary(layer: Layer) -> bool:
+    return set(layer.levels or ()) == {2} and layer.width == layer.size
 
 
 def _at_level(layer: Layer, level: int) -> Tensor:

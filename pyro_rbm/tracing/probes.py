@@ -184,9 +184,11 @@ def _family_value(fn: Any, position: Tensor, reach: float) -> Tensor:
     """The value at `position`, from 0 to 1, in a support that is cut off at `reach` if it has no end."""
     support, batch = fn.support, position.shape[: position.ndim - len(fn.event_shape)]
     try:
+        if isinstance(support, constraints.integer_interval):
+            return support.lower_bound + _level(position, support.upper_bound - support.lower_bound + 1)
         if fn.has_enumerate_support:
             levels = fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
-            return levels[_level(position.reshape(*batch, -1)[..., 0], len(levels))]
+            return levels[_level(position[(..., *[0] * len(fn.event_shape))], len(levels))]
         if support is constraints.nonnegative_integer:
             return (position * reach**2).round()
         transform = biject_to(support)

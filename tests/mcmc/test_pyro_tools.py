@@ -84,6 +84,11 @@ def test_handlers_that_set_a_parameter(observed):
         assert finished(MCMC, GibbsNUTS(changed, max_tree_depth=2), draws=2).get_samples()["v"][-1].all()
 
 
+def test_substitute_reaches_a_modules_parameter():
+    model = poutine.substitute(RBM(3, 2), data={"rbm.visible_bias": torch.full((3,), 40.0)})
+    assert finished(VectorizedMCMC, BlockGibbs(model), num_chains=8).get_samples()["v"].all()
+
+
 MODES = {
     "inference_mode": torch.inference_mode,
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),

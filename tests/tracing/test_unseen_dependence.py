@@ -186,8 +186,23 @@ def test_shapes_and_types_keep_the_fast_path():
         v, h = rbm()
         observe((torch.ones(len(v), v.shape[-1], dtype=v.dtype).to(v).type_as(h) * v.new_tensor([2.0])).sum())
         pyro.sample("count", dist.Poisson(1 + v.sum()))
+        pyro.sample("votes", dist.Binomial(torch.tensor([3.0, 1e12]), logits=h))
+        pyro.sample("nothing", dist.Bernoulli(logits=v[:0]))
         pyro.sample(
             "noise", dist.MultivariateNormal(v, torch.diag(pyro.sample("d", dist.Gamma(ONE.expand(3), 1.0))))
         )
 
     assert target_of(model) is not None
+
+
+def test_the_loss_traces_again_when_a_switch_changes():
+    rbm, loss = RBM(3, 2), ContrastiveDivergence()
+
+    def model(used):
+        z = pyro.sample("z", dist.Bernoulli(0.5))
+        rbm.marginal(torch.ones(4, 3))
+        observe(z if used else 0.0)
+
+    loss.loss(model, None, False)
+    with pytest.raises(ValueError, match="'z' is latent, and the data depend on it"):
+        loss.loss(model, None, True)

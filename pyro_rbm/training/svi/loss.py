@@ -76,7 +76,11 @@ class ContrastiveDivergence(Trace_ELBO):
         completion = _Completion(max(self.k, _FILLING))
         trace = poutine.trace(completion(call)).get_trace()
         call = partial(_repeat, call, trace)
-        graph, phases = self._structure_of(model, call, trace, guide_trace, guided)
+        switches = [x for x in (*args, *kwargs.values()) if x is None or isinstance(x, bool | str)]
+        key = model, switches, guided, [(name, site["is_observed"]) for name, site in _sites(trace).items()]
+        if self._structure is None or self._structure[0] != key:  # tracing costs many steps' time
+            self._structure = key, *self._trace_structure(call, guide_trace, guided)
+        _, graph, phases = self._structure
         if phases:
             trace = self._contrast_energy(phases, call)
         energy = phases.names if phases else set()
@@ -99,29 +103,26 @@ class ContrastiveDivergence(Trace_ELBO):
         guide_trace.compute_score_parts()
         return trace, guide_trace
 
-    def _structure_of(
-        self, model: Any, call: Callable[[], Any], trace: Trace, guide_trace: Trace, guided: set[str]
+    def _trace_structure(
+        self, call: Callable[[], Any], guide_trace: Trace, guided: set[str]
     ) -> tuple[ModelGraph, EnergyPhases | None]:
-        """The model's structure, which is traced again only when its sites change."""
-        key = model, guided, [(name, site["is_observed"]) for name, site in _sites(trace).items()]
-        if self._structure is None or self._structure[0] != key:
-            graph = trace_model(call, soft=True)
-            graph = confirmed(graph, graph.sites)
-            for name in guided - graph.sites.keys():
-                if not _sites(guide_trace)[name]["infer"].get("is_auxiliary"):
-                    raise refusal(name, "is in the guide but not in the model. Take it out of the guide.")
-            members, factors = energy_sites(graph, guided)
-            if not (members or any(site.is_rbm for site in graph.sites.values())):
-                raise ValueError(
-                    "The model has no RBMDistribution site, and no sites tied by pyro.factor, so there is "
-                    "nothing to contrast. Use Trace_ELBO."
-                )
-            if members and self.persistent:
-                raise refusal(
-                    factors[0], "is a hand-written energy, whose chains cannot persist. Drop persistent."
-                )
-            self._structure = key, graph, EnergyPhases(members, factors, graph.escaped) if members else None
-        return self._structure[1:]
+        """The model's graph, and the chains of its hand-written energy if it has one."""
+        graph = trace_model(call, soft=True)
+        graph = confirmed(graph, graph.sites)
+        for name in guided - graph.sites.keys():
+            if not guide_trace.nodes[name]["infer"].get("is_auxiliary"):
+                raise refusal(name, "is in the guide but not in the model. Take it out of the guide.")
+        members, factors = energy_sites(graph, guided)
+        if not (members or any(site.is_rbm for site in graph.sites.values())):
+            raise ValueError(
+                "The model has no RBMDistribution site, and no sites tied by pyro.factor, so there is "
+                "nothing to contrast. Use Trace_ELBO."
+            )
+        if members and self.persistent:
+            raise refusal(
+                factors[0], "is a hand-written energy, whose chains cannot persist. Drop persistent."
+            )
+        return graph, EnergyPhases(members, factors, graph.escaped) if members else None
 
     def _contrast_rbm(self, site: Any, exact_value: bool, unbiased_value: bool) -> None:
         r"""Set the site's `log_prob` to $F(\tilde v) - F(v)$, whose gradient estimates that of $\log p(v)$.
@@ -136,9 +137,7 @@ class ContrastiveDivergence(Trace_ELBO):
         if not self.persistent:
             negative = _free_energy(machine, _sweep(machine, v, self.k))
         elif machine.batch_shape.numel() > 1:
-            raise refusal(
-                name, "has parameters that differ by row, so no chain can persist. Drop persistent."
-            )
+            raise refusal(name, "has parameters that differ by row, so it needs persistent=False.")
         else:
             chains = _sweep(machine, self._chains.get(name, v), self.k)
             self._chains[name] = chains if torch.is_grad_enabled() else self._chains.get(name, v)
@@ -160,9 +159,8 @@ class ContrastiveDivergence(Trace_ELBO):
         for each in (positive, negative):
             each.compute_log_prob(lambda name, site: name in phases.names)
         for name in phases.names:
-            _set_log_prob(
-                positive.nodes[name], positive.nodes[name]["log_prob"] - negative.nodes[name]["log_prob"]
-            )
+            site = positive.nodes[name]
+            _set_log_prob(site, site["log_prob"] - negative.nodes[name]["log_prob"])
         return positive
 
 
