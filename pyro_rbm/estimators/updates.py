@@ -41,21 +41,20 @@ def trained(
     machine: Machine, h: Tensor, rows: Rows, rate: float, batch_size: int, epochs: int, progress: bool
 ) -> tuple[Machine, Tensor]:
     """The machine and its chains' hidden states after these passes over the shuffled rows."""
-    rbm, batches, real = RBM.from_machine(machine), Shuffled(rows, batch_size), machine.visible.continuous
+    batches, real = Shuffled(rows, batch_size), machine.visible.continuous
     v, kernel = machine.visible.draw(machine.visible_field(h)), backends.choose(machine).fused_update()
     updates, rate = epochs * batches.per_epoch, rate * (_GAUSSIAN_RATE if real else 1)
     plain: dict[str, Any] = {"schedule": "constant", "optimizer": torch.optim.SGD, "centring": real}
     options = FitOptions(PCD(1), updates=updates or None, learning_rate=rate, progress=progress, **plain)
     trainer: FusedSteps | _Steps
     if kernel is None or real:
-        trainer = _Steps(
-            rbm, machine, TrainingData(batches, batches.moments(machine.visible), v), options, Ranks()
-        )
+        data = TrainingData(batches, batches.moments(machine.visible), v)
+        trainer = _Steps(RBM.from_machine(machine), machine, data, options, Ranks())
         trainer.chains["v"] = v
     else:
-        trainer = FusedSteps(rbm, kernel, v, min(batch_size, len(rows)), options)
+        trainer = FusedSteps(machine, kernel, v, min(batch_size, len(rows)), options)
     train(trainer, batches)
-    machine = rbm.machine()
+    machine = trainer.machine()
     return machine, machine.hidden.draw(machine.hidden_field(trainer.visible() if updates else v))
 
 
@@ -70,11 +69,11 @@ class _Steps(Trainer):
 
 
 class FusedSteps(BaseTrainer):
-    """The back end's kernel on the model's own tensors. With ten rows an update, any more Python would show."""
+    """The back end's kernel on a copy of the machine. With ten rows an update, any more Python would show."""
 
-    def __init__(self, rbm: RBM, kernel: Any, v: Tensor, rows: int, options: FitOptions) -> None:
-        super().__init__(rbm, options, Ranks())
-        machine = rbm.machine()
+    def __init__(self, machine: Machine, kernel: Any, v: Tensor, rows: int, options: FitOptions) -> None:
+        self._machine = machine = machine.map(lambda x: x.clone(memory_format=torch.contiguous_format))
+        super().__init__(torch.nn.ParameterDict(machine.tensors()), options, Ranks())
         plain = {"weight": machine.weight, "visible": machine.visible.bias, "hidden": machine.hidden.bias}
         visible, hidden = (layer.map(torch.zeros_like) for layer in (machine.visible, machine.hidden))
         anchors, offsets = Machine(visible, hidden, machine.weights), (visible.bias, hidden.bias.clone())
@@ -84,11 +83,17 @@ class FusedSteps(BaseTrainer):
         )
         self._starts, self.visible = iter([v]), self._kernel.visible
 
+    def machine(self) -> Machine:
+        return self._machine
+
     def update(self, batch: Batch, done: int) -> None:
         self._kernel.update(batch[0], next(self._starts, None), 1, rate=float(self.rate))
 
     def write(self) -> None:
-        require_finite(self.model.parameters())
+        require_finite(self._machine.tensors().values())
 
     def report(self) -> dict[str, float]:
         return {}
+
+    def report_every(self, per_epoch: int) -> int:
+        return self.updates

@@ -1,11 +1,11 @@
 """What the training loop asks of a way to learn."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from .._util.distributed import Ranks
@@ -114,7 +114,7 @@ def require_no_priors(rbm: RBM) -> None:
 
 
 def require_finite(tensors: Iterable[Tensor]) -> None:
-    if not torch.stack([x.sum() for x in tensors]).isfinite().all():
+    if not math.isfinite(sum(x.sum() for x in tensors)):  # one wait for a GPU
         raise FloatingPointError
 
 

@@ -127,15 +127,18 @@ class Shuffled(Batches):
             points = (torch.randperm(self._count, generator=generator) + offset) / self._count
             cumulative = self.weights[order].cumsum(0)
             order = order[torch.searchsorted(cumulative, points * cumulative[-1], right=True)]
-        numbers = (order if self.subset is None else self.subset[order]).numpy()
+        order = order if self.subset is None else self.subset[order]
         # Batches differ in size by one row at most, since a short last one would give its rows more weight.
         share, longer = divmod(self._count, self.per_epoch)
-        edges = (batch * share + min(batch, longer) for batch in range(self.per_epoch + 1))
-        batches = (numbers[a + rank % (b - a) : b : ranks] for a, b in pairwise(edges))
+        edges = [batch * share + min(batch, longer) for batch in range(self.per_epoch + 1)]
         # Many are fetched at once: on a GPU each fetch is a copy from the host.
         together = max(CHUNK // 4 // (self.batch_size * self.rows.layer.width), 1)
-        while group := list(islice(batches, together)):
-            index, sizes = torch.from_numpy(np.concatenate(group)), [len(batch) for batch in group]
+        for first in range(0, self.per_epoch, together):
+            own = edges[first : first + together + 1]
+            index, sizes = order[own[0] : own[-1]], [b - a for a, b in pairwise(own)]
+            if ranks > 1:
+                parts = [batch[rank % len(batch) :: ranks] for batch in index.split(sizes)]
+                index, sizes = torch.cat(parts), list(map(len, parts))
             paired = self.paired(index).split(sizes) if self.paired else repeat(None)
             yield from zip(self.rows.take(index).split(sizes), paired)
 

@@ -76,7 +76,8 @@ def train(
             history.stopped = "a callback"
 
     try:
-        write()
+        if progress.update:
+            write()
         with progress_bar(total, trainer.activity, "updates", options.progress and ranks.rank == 0) as bar:
             bar.update(progress.update)
             while progress.update < total and history.stopped == "budget":

@@ -115,7 +115,7 @@ def test_the_transformers_chains_carry_on_between_updates(updates):
     rbm = random_rbm(5, 3, 1.5)
     truth = Truth(rbm)
     starts = torch.tensor(truth.v[2]).float().expand(20_001, 5)
-    steps = FusedSteps(rbm, learner.Learner, starts, 1, FitOptions(learning_rate=0.0))
+    steps = FusedSteps(rbm.machine(), learner.Learner, starts, 1, FitOptions(learning_rate=0.0))
     for done in range(updates):
         steps.update((torch.zeros(1, 5), None), done)
     laws = [torch.tensor(truth.transition()).matrix_power(n)[2].numpy() for n in (updates, updates + 1)]
