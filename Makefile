@@ -1,4 +1,4 @@
-# Every target makes the virtual environment that it needs.
+# Every target makes the virtual environment that it needs, except the two for a GPU, which use PYTHON as it is.
 PYTHON ?= python3
 VENV ?= .venv
 # The torch release that the tests run on. The package itself takes 2.11 and newer.
@@ -9,7 +9,7 @@ NEW_PYTHON ?= python3.12
 DATA ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-new docs gpu benchmark package
+.PHONY: demo test test-avx2 test-new docs gpu gpu-long benchmark package
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m pyro_rbm
@@ -18,7 +18,12 @@ test: $(VENV)/.with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -rs
+
+# As a processor without AVX-512 runs it: our kernels, torch's, MKL's and OpenBLAS's.
+test-avx2:
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma ATEN_CPU_CAPABILITY=avx2 \
+	MKL_ENABLE_INSTRUCTIONS=AVX2 OPENBLAS_CORETYPE=Haswell $(MAKE) test
 
 test-new:
 	$(MAKE) test PYTHON=$(NEW_PYTHON) VENV=.venv-new
@@ -26,10 +31,11 @@ test-new:
 docs: $(VENV)/.with-docs
 	$(BIN)/mkdocs build --strict
 
-gpu: $(VENV)/.with-test
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make gpu needs a CUDA device, and torch finds none.')"
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.speed --device cuda $(DATA)
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(DATA)
+
+gpu-long:
+	$(PYTHON) -m benchmarks.gpu --long $(DATA)
 
 benchmark: $(VENV)/.runtime
 	$(BIN)/python -m benchmarks.speed $(DATA)

@@ -82,6 +82,8 @@ def draw(
     new = layer.draws[0](x, u, parameters)
     for kind in tl.static_range(1, len(layer.draws)):
         new = tl.where(tl.load(layer.kinds + columns) == kind, layer.draws[kind](x, u, parameters), new)
+    if len(layer.parameters) > 1:  # the padding's parameters are zero, which may leave no finite draw
+        new = tl.where(columns < layer.width, new, 0.0)
     return new, x if layer.spans is None else x + gumbel(u)
 
 

@@ -101,9 +101,8 @@ def _random_layer(like: DeviceLayer) -> tuple[Layer, Tensor | None, Tensor | Non
 
 def _trial(like: TritonChains) -> Callable[[], TritonChains]:
     """Makes chains of a random model that run the same kernels as `like`, from the same start and seed each time."""
-    (visible, hidden), (v, h), clamps, (base_v, base_h) = zip(
-        *map(_random_layer, (like.engine.visible, like.engine.hidden))
-    )
+    both = _random_layer(like.engine.visible), _random_layer(like.engine.hidden)
+    (visible, hidden), (v, h), clamps, (base_v, base_h) = zip(*both)
     shape = like.machine.weights.shape
     weight = like.machine.weight.new_empty(shape).normal_(0, max(shape) ** -0.5)
     machine = Machine(visible, hidden, Dense(weight))
@@ -139,59 +138,37 @@ def _check_sweeps(like: TritonChains, varies: tuple[bool, bool] | None, record: 
     """The first sweep of a run may take other code than the rest, so runs of one and of two sweeps are checked."""
     start = _trial(like)
     chains = start()
-    machine, weight = chains.machine.map(Tensor.double), chains.machine.weight
+    machine, weight, (v, h) = chains.machine.map(Tensor.double), chains.machine.weight, chains.state()
     betas = varies and weight.new_empty(1 + varies[0], _CHAINS if varies[1] else 1).uniform_(0.5, 1)
     record = exact = replace(record, every=1)
     if record.probes:
         on_v, on_h = (weight.new_empty(rows.shape).uniform_(-1, 1) for rows in record.probes)
-        record, exact = (
-            replace(record, probes=(on_v, on_h)),
-            replace(record, probes=(on_v.double(), on_h.double())),
-        )
-    v, h = chains.state()
-    base_v, base_h = chains.base or (0, 0)
+        record = replace(record, probes=(on_v, on_h))
+        exact = replace(record, probes=(on_v.double(), on_h.double()))
+    base, tolerance = chains.base or (0, 0), _tolerance(machine)
     for sweep in range(2):
         chains = start() if sweep else chains
-        kept = chains._run(sweep + 1, betas, record)
-        new_v, new_h = chains.state()
+        kept, old = chains._run(sweep + 1, betas, record), (v, h)
+        v, h = new = chains.state()
+        fields = machine.visible_field(h.double()), machine.hidden_field(old[0].double())
         beta = 1 if betas is None else betas[sweep % len(betas), :, None]
-        for layer, field, base, clamp, old, new, number in (
-            (machine.hidden, machine.hidden_field(v.double()), base_h, chains.clamp.hidden, h, new_h, 1),
-            (
-                machine.visible,
-                machine.visible_field(new_h.double()),
-                base_v,
-                chains.clamp.visible,
-                v,
-                new_v,
-                0,
-            ),
-        ):
-            u = uniforms(chains.clock[0], sweep, number, _CHAINS, layer.width)
-            right = _is_draw(layer, beta * field + (1 - beta) * base, u, new.double(), _tolerance(machine))
-            right = (
-                right
-                if clamp is None
-                else torch.where(layer.per_row(clamp), layer.per_row(new == old), right)
-            )
+        for i, layer in enumerate((machine.visible, machine.hidden)):
+            u = _uniforms(chains.clock[0], sweep, i, _CHAINS, layer.width)
+            right = _is_draw(layer, beta * fields[i] + (1 - beta) * base[i], u, new[i].double(), tolerance)
+            if (clamp := chains.clamp[i]) is not None:
+                right = torch.where(layer.per_row(clamp), layer.per_row(new[i] == old[i]), right)
             if not right.all():
                 raise Mismatch(f"{int((~right).sum()):,} of its {right.numel():,} draws of {layer} differ")
-        v, h = new_v, new_h
         for name, value in observe(machine, v.double(), h.double(), chains.base, exact).items():
-            _compare(
-                f"record of {name}",
-                kept[name][:, -1],
-                value.double(),
-                _tolerance(machine) * sum(weight.shape),
-            )
+            terms = 1 if name in ("visible", "hidden") else sum(weight.shape)
+            _compare(f"record of {name}", kept[name][:, -1], value.double(), tolerance * terms)
 
 
 def _is_draw(layer: Layer, field: Tensor, u: Tensor, values: Tensor, tolerance: float) -> Tensor:
     """For each row of the statistic, whether the uniforms could have drawn it at a field within `tolerance`."""
     right, widths = [], [part.width for part in layer.parts]
-    for part, f, uniform, t in zip(
-        layer.parts, *(x.split(widths, -1) for x in (field, u, layer.statistic(values)))
-    ):
+    columns = (x.split(widths, -1) for x in (field, u, layer.statistic(values)))
+    for part, f, uniform, t in zip(layer.parts, *columns):
         x = part.natural + f
         if part.kernel == "categorical":
             scores = x - (-uniform.log()).log() + 2 * tolerance * t  # the chosen row wins a near tie
@@ -205,7 +182,7 @@ def _is_draw(layer: Layer, field: Tensor, u: Tensor, values: Tensor, tolerance: 
     return torch.cat(right, -1)
 
 
-def uniforms(seed: Tensor, sweep: int, layer: int, chains: int, width: int) -> Tensor:
+def _uniforms(seed: Tensor, sweep: int, layer: int, chains: int, width: int) -> Tensor:
     """The (chains, width) uniforms of `noise.words` and `noise.uniform`, by Philox4x32-10 in torch."""
     low = 0xFFFFFFFF
     a = torch.arange(padded(width) // 4, device=seed.device).expand(chains, -1)

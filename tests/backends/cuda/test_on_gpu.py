@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make gpu` runs these, and they fail without one."""
+"""What only a GPU can show. `make gpu` runs a few of these, and `make gpu-long` all. They fail without one."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from pyro_rbm import backends
 from pyro_rbm.backends.cuda import graphs
 from pyro_rbm.training import loop
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:Sampling goes on in plain torch")]
 
 
 class TestResidentOnGpu(Contract):
