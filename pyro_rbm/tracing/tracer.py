@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.scale_messenger import ScaleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints
@@ -21,6 +23,7 @@ from .replay import privately
 from .site import SiteDistribution, TracedSite, Values, all_true, is_bookkeeping, refusal, select, unwrap
 
 DATA_OF = "<data of> "  # prefixes the label of the tensor that was passed as a site's `obs`
+_WEIGHTS = (MaskMessenger, ScaleMessenger)
 COMPUTED_WITH_NAN = "is observed at a value that is computed from other sites, and holds NaN."
 
 
@@ -67,6 +70,9 @@ class _Tracer(Messenger):
         self.seen: set[str] = set()
         self.conditioned: set[str] = set()
 
+    def _inner_handlers(self) -> list[Messenger]:
+        return _PYRO_STACK[_PYRO_STACK.index(self) :]
+
     def _pyro_post_param(self, msg: Any) -> None:
         with self.dependence.paused():  # a parameter that was initialised at random just now is a constant
             if RANDOM in self.dependence.of(msg["value"]):
@@ -75,7 +81,7 @@ class _Tracer(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
         name = msg["name"]
         self.seen.add(name)
-        for handler in _PYRO_STACK[_PYRO_STACK.index(self) :]:
+        for handler in self._inner_handlers():
             if isinstance(handler, ConditionMessenger) and isinstance(handler.data, dict):
                 self.conditioned.update(handler.data)
         if site_is_subsample(msg):
@@ -94,7 +100,11 @@ class _Tracer(Messenger):
         bounded_by = dependence.of(fn.bounds) & self.sites.keys()
         with dependence.paused():
             value, unobserved = self._complete_value(msg, fn, is_bounded=bool(bounded_by))
-            weighted = fn.is_weighted or self._has_latent(dependence.of(fn.scale, fn.mask))
+            has_weight = fn.mask is not True or isinstance(fn.scale, Tensor)
+            has_weight |= any(isinstance(handler, _WEIGHTS) for handler in self._inner_handlers())
+            weighted = fn.is_weighted or (  # or it may be at other values
+                has_weight and self._has_latent(dependence.of(fn.scale, fn.mask) | dependence.escaped)
+            )
         is_rbm = isinstance(fn.base, RBMDistribution)
         log_prob = fn.base.machine.free_energy(value) if is_rbm else fn.base.log_prob(value)
         sources = frozenset(label for label in dependence.of(obs) if not label.startswith(DATA_OF))

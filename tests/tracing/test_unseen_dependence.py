@@ -15,6 +15,7 @@ from pyro import poutine
 from torch.utils.dlpack import to_dlpack
 
 from pyro_rbm import RBM, BlockGibbs, ContrastiveDivergence, GibbsNUTS, ParallelTempering, evidence
+from pyro_rbm.tracing.tracer import trace_model
 
 ONE = torch.tensor(1.0)
 
@@ -206,3 +207,16 @@ def test_the_loss_traces_again_when_a_switch_changes():
     loss.loss(model, None, False)
     with pytest.raises(ValueError, match="'z' is latent, and the data depend on it"):
         loss.loss(model, None, True)
+
+
+@pytest.mark.parametrize(
+    "handler", [lambda on: poutine.scale(scale=1 + on), lambda on: poutine.mask(mask=not on)]
+)
+def test_a_leaf_that_is_weighted_at_one_state_does_not_sum_out(handler):
+    rbm, pattern = RBM(40, 2), torch.rand(40).round()
+
+    def model():
+        with handler(torch.equal(rbm.marginal(), pattern)):
+            pyro.sample("leaf", dist.Bernoulli(0.5))
+
+    assert not trace_model(model).ancestral
