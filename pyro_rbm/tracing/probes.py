@@ -188,7 +188,7 @@ def _family_value(fn: Any, position: Tensor, reach: float) -> Tensor:
             return support.lower_bound + _level(position, support.upper_bound - support.lower_bound + 1)
         if fn.has_enumerate_support:
             levels = fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
-            return levels[_level(position[(..., *[0] * len(fn.event_shape))], len(levels))]
+            return levels[_level(position[..., 0] if fn.event_shape else position, len(levels))]
         if support is constraints.nonnegative_integer:
             return (position * reach**2).round()
         transform = biject_to(support)

@@ -110,7 +110,7 @@ class ContrastiveDivergence(Trace_ELBO):
         graph = trace_model(call, soft=True)
         graph = confirmed(graph, graph.sites)
         for name in guided - graph.sites.keys():
-            if not guide_trace.nodes[name]["infer"].get("is_auxiliary"):
+            if not _sites(guide_trace)[name]["infer"].get("is_auxiliary"):
                 raise refusal(name, "is in the guide but not in the model. Take it out of the guide.")
         members, factors = energy_sites(graph, guided)
         if not (members or any(site.is_rbm for site in graph.sites.values())):
