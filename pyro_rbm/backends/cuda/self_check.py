@@ -86,7 +86,7 @@ class CheckedChains(TritonChains):
             self.name = ReferenceChains.name
 
 
-def _random_layer(like: DeviceLayer) -> tuple[Layer, Tensor | None, Tensor | None, Tensor | None]:
+def _random_layer(like: DeviceLayer) -> tuple[Layer, Any, Tensor | None, Any]:
     """A layer, start, clamp and base for `_CHAINS` chains, for which Triton compiles the same code."""
     layer, tables = like.layer.map(lambda x: x[0] if x.ndim > 1 else x), like.conditional
 
@@ -101,8 +101,8 @@ def _random_layer(like: DeviceLayer) -> tuple[Layer, Tensor | None, Tensor | Non
 
 def _trial(like: TritonChains) -> Callable[[], TritonChains]:
     """Makes chains of a random model that run the same kernels as `like`, from the same start and seed each time."""
-    both = _random_layer(like.engine.visible), _random_layer(like.engine.hidden)
-    (visible, hidden), (v, h), clamps, (base_v, base_h) = zip(*both)
+    visible, v, clamp_v, base_v = _random_layer(like.engine.visible)
+    hidden, h, clamp_h, base_h = _random_layer(like.engine.hidden)
     shape = like.machine.weights.shape
     weight = like.machine.weight.new_empty(shape).normal_(0, max(shape) ** -0.5)
     machine = Machine(visible, hidden, Dense(weight))
@@ -110,7 +110,7 @@ def _trial(like: TritonChains) -> Callable[[], TritonChains]:
 
     def start() -> TritonChains:
         with seeded(1, v.device):
-            return TritonChains(machine, v, h, Clamp(*clamps), base, like.engine.tiled_for)
+            return TritonChains(machine, v, h, Clamp(clamp_v, clamp_h), base, like.engine.tiled_for)
 
     return start
 

@@ -81,7 +81,7 @@ def test_the_kernels_as_a_processor_without_avx512_runs_them():
             "no:cacheprovider",
             *tests,
             "-k",
-            "not Double and not two_to",
+            "not (Double or two_to_the_31 or number_of_threads)",
         ],
         env=os.environ | avx2,
         capture_output=True,

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from fake_graphs import FakeCuda
+from fake_graphs import FakeCuda, NoHostTraffic
+from oracle import FAMILIES, random_rbm
 
+from pyro_rbm.backends import Clamp
 from pyro_rbm.backends.cuda.graphs import SweepGraphs, capture
+from pyro_rbm.backends.reference import ReferenceChains
 from pyro_rbm.training.graph import graphed
 
 CUDA = torch.device("cuda")
@@ -91,3 +94,16 @@ def test_nothing_is_captured_inside_an_outer_capture(cuda):
     outer = capture(lambda: replays.run(done.add_, 100), CUDA)
     outer.replay()
     assert (done, len(cuda.graphs)) == (200, 2)
+
+
+@pytest.mark.parametrize("visible", FAMILIES)
+def test_the_reference_sweep_can_be_captured(visible):
+    """A training update is still captured if the kernels fail their check during its warm-up."""
+    machine = random_rbm(visible, "bernoulli").machine().detach()
+    v = machine.visible.draw(torch.zeros(4, machine.visible.width))
+    chains = ReferenceChains(machine, v, clamp=Clamp(torch.rand_like(v) < 0.5))
+    chains.run(1)
+    with NoHostTraffic():
+        chains.run(2)
+        field = chains.hidden_field()
+    torch.testing.assert_close(field, machine.hidden_field(chains.state()[0]))
