@@ -25,7 +25,7 @@ from pyro_rbm import (
 from .common import table
 
 FAR = "far: the pattern's share is off by over 0.1"
-LUCKY = "stuck, with about the right share by chance"
+LUCKY = "others: the share is within 0.1, mostly by the luck of the starts"
 NEGLIGIBLE = "well mixed: the other mode has a mass of 1e-8"
 
 
@@ -181,7 +181,7 @@ def small_models(seeds: range) -> None:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--models", type=int, default=2000, help="small models")
-    options.add_argument("--narrow", type=int, default=600, help="large models with a narrow mode")
+    options.add_argument("--narrow", type=int, default=400, help="large models with a narrow mode")
     options.add_argument("--first-seed", type=int, default=500_000)
     arguments = options.parse_args()
     for part, count in ((small_models, arguments.models), (narrow_models, arguments.narrow)):

@@ -19,7 +19,7 @@ from .units import check_units
 
 _TRANSIENT = 0.1  # the share of the kept draws that may be visibly out of equilibrium
 _APART = 0.5  # a correlation across the run above which chains are taken to sit in different modes
-_UNCHECKED_CHAINS = 4
+_UNCHECKED_CHAINS = 4  # that another package's kernel needs, since it cannot be run from fresh starts
 
 
 @ordinary_torch(default_device=True)

@@ -83,7 +83,10 @@ def _size(run: MCMCResult, kernel: VectorizedKernel) -> tuple[int, int]:
 def run_fresh_chains(
     run: MCMCResult, kernel: VectorizedKernel, series: dict[str, Tensor], progress: bool
 ) -> FreshChains:
-    """Run fresh chains until they pass the test or a few times the run's length ends. Compare `series`."""
+    """Run fresh chains until they pass the burn-in test, and compare their means with those of the run's `series`.
+
+    They are given up after a few times the run's length.
+    """
     chains, budget = _size(run, kernel)
     from_sites = kernel.target is None or "energy" not in series
     stride, stretches = stretch_length(kernel, chains), []

@@ -17,11 +17,11 @@ from .series import MonitoredSeries
 BUDGET = 2**16  # sweeps
 CLOSE = 0.05  # the distance from equilibrium at which burn-in ends
 _SEED = 0x9E3779B9
-_FIRST_STRETCH = 16
-_POINTS = 64  # recorded in each stretch
+_FIRST_STRETCH = 16  # steps before the first test; fewer would waste tests that cannot pass
+_POINTS = 64  # recorded in each stretch; more would cost memory and show no slower mode
 _KOLMOGOROV = 2.2  # the critical value of that statistic at one in 10,000
 _ISOLATED = 2.7  # and at one in a million, for a gap that follows none, since the true distance never rises
-_QUANTILES = 15
+_QUANTILES = 15  # at which two distribution functions are compared
 _HELD = 2**20  # draws of one series that enter the estimate
 
 
@@ -88,6 +88,8 @@ def settle(
 
 
 class BurnIn(NamedTuple):
+    """Two lengths of burn-in, in draws."""
+
     seen: float  # draws that were visibly out of equilibrium, and their tail
     advised: float  # at least one relaxation time: a start can be further off than a few series reveal
 

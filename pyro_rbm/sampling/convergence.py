@@ -1,4 +1,4 @@
-"""Has this stretch of many chains reached equilibrium? The test, in torch alone.
+"""A test of whether a stretch of many chains has reached equilibrium.
 
 Series have shape (chain, draw, series). Each check fails only on an effect that is both too large to ignore
 and too large to be noise, so that neither very few nor very many chains raise false alarms.
@@ -16,11 +16,11 @@ FEWEST_DRAWS = 4
 FEWEST_EFFECTIVE = 100
 NESTED_LIMIT = 1.01
 _MEMORY_LIMIT = 0.15  # autocorrelation across the stretch that fails whether or not it is significant
-_PERSISTENCE_LIMIT = 0.2
-_NEGLIGIBLE_MEMORY = 0.01
+_PERSISTENCE_LIMIT = 0.2  # correlation of chains' early and late means that fails if it is significant
+_NEGLIGIBLE_MEMORY = 0.01  # share of the variance below which that correlation does no harm
 _DRIFT_LIMIT = 0.05  # standard deviations
 _FALSE_ALARM = 0.003  # of each check, over all its series
-_MANY_CHAINS = 16
+_MANY_CHAINS = 16  # from which the spread between chains is a usable measure of noise
 _BLOCKS = (
     8  # in each of which an outlying chain must stand out; fewer would blame a passing visit to a rare mode
 )
@@ -42,7 +42,10 @@ def standardized(series: Tensor) -> Tensor:
 
 
 def autocorrelation(scores: Tensor) -> Tensor:
-    """(lag, series) of standardized series. It is about the mean of all chains, so a stuck one counts."""
+    """The autocorrelation of standardized series, with shape (lag, series).
+
+    It is taken about the mean of all chains, not each chain's own, so that a stuck chain keeps it high.
+    """
     draws = scores.shape[1]
     chains = scores[:: min(-(-scores.numel() // _SPECTRUM), max(len(scores) // _MANY_CHAINS, 1))]
     spectrum = torch.fft.rfft(chains.mT, 1 << (2 * draws - 1).bit_length())

@@ -18,9 +18,9 @@ from .modes import Modes, find_modes
 from .series import singular_vectors
 
 Family = Callable[[Machine, int], Tensor]
-_ANNEALING_SWEEPS = 100
+_ANNEALING_SWEEPS = 100  # more would favour the heavy modes over those that are easy to reach, and cost more
 _DIRECTIONS = 6  # singular vectors
-_SEARCH_STARTS = 48
+_SEARCH_STARTS = 48  # from which the search for modes first ascends
 _FALLING_SWEEPS = 4  # in which a start on the edge of a trap falls to one side; more would blunt the starts
 _SEARCHED_ROWS = 16  # the most rows of a plate that each get a search, whose cost is in proportion
 _HELD = 2**22  # units of the starts that are checked for traps at once
@@ -123,7 +123,7 @@ def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tenso
 
     If the machine's layers have a row for each chain, `count` is the number of rows, and there is no search.
     """
-    machine = machine.map(lambda x: x.detach().clone(memory_format=torch.contiguous_format))
+    machine = machine.detach()
     v = _scattered(machine, count, data)
     if machine.batch_shape or not len((modes := modes_of(machine)).fields):
         return v

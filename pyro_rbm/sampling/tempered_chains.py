@@ -13,7 +13,7 @@ from .balanced_base import balanced_base
 from .starts import of_chains, rows_for
 from .tempering import Ladder
 
-_PILOT_CHAINS, _FEWEST_COPIES, _MOST_COPIES = 4096, 16, 256  # that find the modes
+_PILOT_CHAINS, _FEWEST_COPIES, _MOST_COPIES = 4096, 16, 256  # plain chains; more would weigh the modes better
 _PILOT_LADDERS, _PILOT_RUNGS, _PILOT_TUNINGS = 8, 24, 4
 _FIRST_TUNING = 8  # rounds; each later tuning waits twice as long
 _FEWEST_RUNGS = 4

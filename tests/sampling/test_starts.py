@@ -7,6 +7,7 @@ from planted import side_by_side
 
 from pyro_rbm import RBM, NotConvergedError, diagnose
 from pyro_rbm.backends import Clamp
+from pyro_rbm.core.machine import Machine
 from pyro_rbm.sampling import draws
 from pyro_rbm.sampling.convergence import examine
 from pyro_rbm.sampling.starts import dispersed, dispersed_given, settled
@@ -72,6 +73,18 @@ def test_evidence_can_make_a_negligible_mode_matter():
     mcmc.num_samples, mcmc.warmup_steps = 100, 50
     mcmc.run(row.where(known, torch.nan))
     assert not diagnose(mcmc).converged
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("family", ["bernoulli", "categorical"])
+def test_each_row_of_a_plate_gets_starts_in_both_modes(family, rows):
+    machine = narrow_mode(family, others=2).machine().detach()
+    hidden = machine.hidden.tilted(0.1 * torch.randn(rows, 3))
+    clamp = Clamp(torch.rand(rows, 200) < 0.005, torch.tensor([False, False, True]))
+    values = torch.zeros(rows, 200), torch.ones(rows, 3)
+    v = dispersed_given(Machine(machine.visible, hidden, machine.weights), 100, rows, clamp, values)
+    on = switched_on(machine, v.flatten(0, 1)).view(100, rows)
+    assert (on.any(0) & ~on.all(0)).all()
 
 
 def test_sample_refuses_a_narrow_mode_that_gibbs_cannot_cross(monkeypatch):

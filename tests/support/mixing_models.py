@@ -5,15 +5,7 @@ import math
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
-from pyro_rbm import (
-    RBM,
-    BernoulliLayer,
-    BlockGibbs,
-    CategoricalLayer,
-    GaussianLayer,
-    SpinLayer,
-    VectorizedMCMC,
-)
+from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC, layers
 
 
 def two_modes(coupling, visible=6, hidden=4, tilt=0.0):
@@ -43,8 +35,8 @@ def narrow_mode(family="bernoulli", size=200, switches=1, mass=0.9, others=0, st
 
     `others` further hidden units have weak weights. The mass is exact, by a sum over every h.
     """
-    layer = {"bernoulli": BernoulliLayer, "spin": SpinLayer, "gaussian": GaussianLayer}.get(family)
-    layer = (layer(size) if layer else CategoricalLayer(size, 4)).map(torch.Tensor.double)
+    arguments = (size, 4) if family == "categorical" else (size,)
+    layer = getattr(layers, f"{family.capitalize()}Layer")(*arguments).map(torch.Tensor.double)
     pattern = strength * torch.randn(layer.width, 1).sign().double() / switches
     weight = torch.cat([pattern.expand(-1, switches), torch.randn(layer.width, others) / size**0.5], 1)
     h = ((torch.arange(2 ** weight.shape[1])[:, None] >> torch.arange(weight.shape[1])) & 1).double()
