@@ -22,14 +22,13 @@ from .partition.exact import exact_draws, is_small
 from .partition.incomplete_rows import scorable
 from .partition.likelihood import mean_free_energy, pseudo_log_likelihoods
 from .partition.normalizer import PartitionMethod, estimate_log_partition
-from .sampling.draws import gibbs_draws
+from .partition.draws import independent_draws
+from ._util.modes import ordinary_torch
 from .sampling.imputation import conditioned
 from .training.dbn.layerwise import fit_dbn
 from .training.history import History
 from .training.loop import fit_rbm
 from .training.options import FitOptions
-
-_STRETCH = 2**34  # chains × weights × sweeps between two chances to press Ctrl-C
 
 
 def _require_chains(count: int, machine: Machine) -> None:
@@ -83,14 +82,11 @@ def gibbs(
         )
     with use_backend(backend):
         chains = backends.start(machine, rows, clamp=Clamp(mask))
-    stretch = max(_STRETCH * (1 if rows.is_cpu else 64) // (len(rows) * (machine.weight.numel() + 10_000)), 1)
-    if sweeps <= stretch:
-        chains.run(sweeps)
+    if sweeps == 1:  # a progress bar would take longer than the sweep
+        chains.run(1)
     else:
         with progress_bar(sweeps, "Sampling", "sweeps", progress) as bar:
-            for done in range(0, sweeps, stretch):
-                chains.run(min(stretch, sweeps - done))
-                bar.update(min(stretch, sweeps - done))
+            chains.run(sweeps, advance=bar.update)
     v, h = chains.state()
     return v.reshape(*shape, -1), h.reshape(*shape, -1)
 

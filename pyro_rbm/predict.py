@@ -20,19 +20,24 @@ from .data.tables import fill_cells
 from .layers import Layer
 from .models.distribution import RBMDistribution
 from .models.rbm import RBM, rows_of, single_machine, unit_of
-from .partition.ais import AIS, explore
+from .partition.draws import trusted_annealing
 from .partition.incomplete_rows import IncompleteRows, free_energies, sums_over_gaps
 from .partition.likelihood import unit_conditional
 from .sampling.imputation import by_annealing
-from .sampling.regions import Region
+from .sampling.burn_in import NotConvergedError
+from .sampling.regions import Regions
 
 _DRAWS = 64  # of a row's gaps at a time: fewer would miss unlikely completions, and understate the error
 
 
-@once_per_machine
-def _regions(machine: Machine) -> list[Region]:
-    with seeded(0, machine.weight.device), local():
-        return explore(machine, None, AIS(chains=64, width=2.0, max_sweeps=8000))[1]
+def _regions(machine: Machine) -> Regions:
+    if annealing := trusted_annealing(machine):
+        return annealing.regions
+    raise NotConvergedError(
+        "This model's hidden layer is too large to sum over, and annealing did not agree in its two directions, so "
+        "its imputations could miss the modes that matter. Use a model with smaller weights or fewer hidden units, "
+        "or run gibbs(rbm, data, sweeps=...), which fills the gaps with untested draws."
+    )
 
 
 def _guess(

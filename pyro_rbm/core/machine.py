@@ -14,6 +14,22 @@ from .weights import Weights
 
 
 @dataclass(frozen=True, eq=False)
+class Landmarks:
+    """Visible states from every mode that training found, and a digest of the parameters that it ended with.
+
+    Samplers use them as starts, so they save a search, and cannot change the law that is sampled.
+    """
+
+    v: Tensor
+    key: str
+
+    @staticmethod
+    def key_of(machine: "Machine") -> str:
+        """The same on any device, and in float32 and float64."""
+        return digest(machine.map(Tensor.float).tensors())
+
+
+@dataclass(frozen=True, eq=False)
 class Machine:
     r"""An RBM at temperature one, $p(v, h) \propto \exp\big(-e(v) - e(h) + t(v)^\top W t(h)\big)$.
 
@@ -23,6 +39,7 @@ class Machine:
     visible: Layer
     hidden: Layer
     weights: Weights
+    landmarks: Landmarks | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -63,7 +80,7 @@ class Machine:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Machine":
         weights = self.weights.replace(function(self.weight))
-        return Machine(self.visible.map(function), self.hidden.map(function), weights)
+        return Machine(self.visible.map(function), self.hidden.map(function), weights, self.landmarks)
 
     def detach(self) -> "Machine":
         return self.map(Tensor.detach)
@@ -80,7 +97,7 @@ class Machine:
             layer.replace(**{name: tensors[f"{side}_{name}"] for name in layer.parameters})
             for side, layer in (("visible", self.visible), ("hidden", self.hidden))
         )
-        return Machine(visible, hidden, self.weights.replace(tensors["weight"]))
+        return Machine(visible, hidden, self.weights.replace(tensors["weight"]), self.landmarks)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -97,10 +114,16 @@ class Machine:
         for i in range(shape.numel()):
             yield self.with_tensors({name: tensor[i] for name, tensor in flat.items()})
 
+    def known_states(self) -> Tensor | None:
+        """The landmarks, unless the parameters have changed since they were found."""
+        if self.landmarks is None or self.landmarks.key != Landmarks.key_of(self):
+            return None
+        return self.landmarks.v.to(self.weight)
+
     def fingerprint(self) -> str:
         """A digest of the families and parameter values, under which costly results are cached."""
         tensors = self.tensors()
-        families: list[object] = []
+        families: list[object] = [self.landmarks and self.landmarks.key]
         for i, part in enumerate((*self.visible.parts, *self.hidden.parts)):
             families.append((type(part), part.size, part.levels))
             if part.kernel is None:

@@ -22,7 +22,7 @@ from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
 from ..partition.estimate import Estimate
 from ..partition.exact import exact_draws, is_small
 from ..partition.normalizer import PartitionMethod, estimate_log_partition
-from ..sampling.draws import gibbs_draws
+from ..partition.draws import independent_draws
 from .module import Module
 from .network import network
 from .rbm import RBM
@@ -212,10 +212,7 @@ class DBN(Module):
         starts = None
         if data is not None:
             starts = stack.top_rows(self.rows(data, SOFT)).pick(count if sweeps else _STARTING_ROWS)
-        if sweeps is None and is_small(stack.top):
-            top = exact_draws(stack.top, count)
-        else:
-            top = gibbs_draws(stack.top, count, sweeps, progress, tempering, starts)
+        top = independent_draws(stack.top, count, sweeps, progress, tempering, starts)
         return descend(stack.generative, top, draw=True)[0]
 
     @ordinary_torch()

@@ -22,9 +22,9 @@ from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import SOFT, STRICT, Allow, as_values
 from ..layers import Layer, LayerLike, as_layer
-from ..partition.ais import AIS, annealed_log_partition
+from ..partition.ais import AIS, explore
 from ..partition.exact import exact_draws, exact_log_partition, is_small
-from ..sampling.draws import gibbs_draws
+from ..partition.draws import independent_draws
 
 _structure_only = ContextVar("structure_only", default=False)
 
@@ -61,7 +61,7 @@ def check_temperature(temperature: float) -> float:
 def _estimated_log_partition(machine: Machine) -> float:
     # With a seed of its own, whether the cache had the answer does not change the caller's random numbers.
     with seeded(0, machine.weight.device), local():
-        return annealed_log_partition(machine, None, AIS()).value
+        return explore(machine, None, AIS()).estimate.value
 
 
 class _Opaque(torch.autograd.Function):
@@ -114,7 +114,7 @@ def _draws(machine: Machine, count: int) -> Tensor:
     """Shape (count, *batch, units), with the batch perhaps flattened."""
     if is_small(machine):
         return exact_draws(machine, count)
-    return torch.stack([gibbs_draws(member, count) for member in machine.detach().members()], 1)
+    return torch.stack([independent_draws(member, count) for member in machine.detach().members()], 1)
 
 
 class RBMDistribution(TorchDistribution):
@@ -123,7 +123,7 @@ class RBMDistribution(TorchDistribution):
     $$p(v, h) \propto \mathrm{visible}(v)\, \mathrm{hidden}(h) \exp\big(t(v)^\top W t(h)\big)$$
 
     `log_prob` is normalised: exactly for a small model, and by annealed importance sampling for a large one,
-    where it has no gradient. `sample` is exact for a small model, and runs tested Gibbs chains otherwise.
+    where it has no gradient. `sample` is exact for a small model, and otherwise as in `pyro_rbm.sample`.
 
     >>> import pyro.distributions as dist
     >>> rbm = RBMDistribution(dist.Bernoulli(logits=torch.zeros(3)), 2, torch.zeros(3, 2))

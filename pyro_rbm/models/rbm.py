@@ -1,7 +1,7 @@
 """The ready-made RBM."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from .._util.hashing import digest
 from .._util.memory import require_memory
 from .._util.modes import ordinary_torch
-from ..core.machine import Machine
+from ..core.machine import Landmarks, Machine
 from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
 from ..data.inspection import are_probabilities, needs_float64, require_resolved
@@ -45,11 +45,13 @@ class RBM(Module):
         visible_bias: $b$. A Gaussian layer also has `visible_log_scale`.
         hidden_bias: $c$.
         schema: The columns of the table that `for_data` built the model for, or None.
+        landmarks: States in each mode, which the default `fit` leaves for later samplers, or None.
     """
 
     weight: Tensor
     visible_bias: Tensor
     hidden_bias: Tensor
+    landmarks: Landmarks | None = None
 
     @ordinary_torch(default_device=True)
     def __init__(
@@ -153,7 +155,12 @@ class RBM(Module):
     def distribution(self) -> RBMDistribution:
         """p(v) at the current parameters. SVI trains the module through it."""
         with self.visible_to_pyro():
-            return RBMDistribution(self.visible, self.hidden, self.weight, self.temperature)
+            marginal = RBMDistribution(self.visible, self.hidden, self.weight, self.temperature)
+        marginal.machine = self._with_landmarks(marginal.machine)
+        return marginal
+
+    def _with_landmarks(self, machine: Machine) -> Machine:
+        return replace(machine, landmarks=self.landmarks) if self.landmarks else machine
 
     def _untempered(self) -> Machine:
         if self.priors() and not self._pyro_context.active:
@@ -168,7 +175,7 @@ class RBM(Module):
         machine = self._untempered()
         machine.check_shapes()
         machine.check_values()
-        return machine.tempered(self.temperature)
+        return self._with_landmarks(machine.tempered(self.temperature))
 
     @torch.no_grad()
     def assign(self, machine: Machine) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._util.hashing import digest
 from .._util.modes import ordinary_torch
+from ..core.machine import Landmarks
 from ..layers import Layer
 from .module import Module
 from .rbm import RBM
@@ -24,6 +25,7 @@ FORMAT = 2
 _HEADER = "pyro_rbm"
 _CHECKSUM = "pyro_rbm_sha256"
 _EXTRA = "extra/"  # the prefix of a checkpoint's own tensors
+_LANDMARKS = "landmarks/"  # and of each RBM's landmarks, by its number in the model
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "notes": contents.notes,
     }
     named = {**model.state_dict(), **{_EXTRA + name: value for name, value in contents.extras.items()}}
+    for i, rbm in enumerate(_rbms(model)):
+        if rbm.landmarks and rbm.machine().known_states() is not None:
+            named[f"{_LANDMARKS}{i}"] = rbm.landmarks.v
     tensors = {
         name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in named.items()
     }
@@ -150,12 +155,15 @@ def read(path: str | os.PathLike[str]) -> Contents:
         extras = {
             name.removeprefix(_EXTRA): tensors.pop(name) for name in list(tensors) if name.startswith(_EXTRA)
         }
+        landmarks = {name: tensors.pop(name) for name in list(tensors) if name.startswith(_LANDMARKS)}
         kind = {cls.__name__: cls for cls in Module.__subclasses__()}[header["kind"]]
         with torch.random.fork_rng(devices=[]):
             model = kind.from_config(header["config"]).to(next(iter(tensors.values())).dtype)
         model.load_state_dict(tensors)
         for i, rbm in enumerate(_rbms(model)):
             rbm.initialized = header["initialized"][i] if "initialized" in header else rbm.has_biases()
+            if (v := landmarks.get(f"{_LANDMARKS}{i}")) is not None:
+                rbm.landmarks = Landmarks(v, Landmarks.key_of(rbm.machine()))
     except (KeyError, TypeError, RuntimeError, StopIteration, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged: its header and its tensors do not agree ({error!r}).") from None
     return Contents(model, header["notes"], extras)

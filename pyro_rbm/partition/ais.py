@@ -8,38 +8,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import backends
 from .._util.checks import positive_count
 from .._util.distributed import Ranks
 from .._util.memory import require_memory
 from .._util.progress import progress_bar
+from ..backends import NO_CLAMP, Base
 from ..core.machine import Machine
-from ..sampling.annealing import anneal, base_from, base_log_partition, draw_base, equalized
-from ..sampling.regions import Region
+from ..sampling.annealing import anneal, base_from, base_log_partition, equalized
+from ..sampling.importance import anneal_regions, share_out
+from ..sampling.regions import Regions, find_regions, recombined
 from ..sampling.starts import dispersed, settled
-from ..sampling.tempering import Ladder
+from ..sampling.tempered_chains import Path, TemperedChains
 from .bracket import bracket, combined
 from .estimate import Estimate
 
 _FIRST_SWEEPS = 250
 _GROWTH = 4
-_PIECES = 16  # of the schedule, whose joints move from one run to the next
+_PIECES = 16  # of the schedule, whose joints move from one round to the next
 _RUNGS = 8
-_REGIONS = 16
+_SEEDS = 512  # known states from which regions are found; more would find rarer ones
+_FEWEST_RUNS = 8  # in each region and direction
+_FEW_MODES = 16  # if a blind search finds more, it has probably missed some too
 
 
 @dataclass(frozen=True)
 class AIS:
     """The effort of annealed importance sampling. Pass one as `method=` to change the defaults.
 
-    Runs grow four times longer until the interval is at most `width` wide or they reach `max_sweeps`.
+    Runs grow four times longer until the interval is at most `width` wide, they reach `max_sweeps`, or two
+    lengthenings in a row do not help.
 
     Attributes:
-        chains: The runs in each direction.
+        chains: The runs in each direction. A model with several regions gets up to four times as many.
         width: The width of the interval, in nats, that is tight enough.
-        max_sweeps: The budget: the temperatures of the longest run, and half those of all runs. By default
-            256,000, and fewer in proportion for a model with more than 400,000 weights, but at least 4,000.
-        sweeps: If given, make one run of just this many evenly spaced temperatures in each direction.
+        max_sweeps: The budget: the temperatures of the longest run. By default 256,000, and fewer in proportion
+            for a model with more than 400,000 weights, but at least 4,000.
+        sweeps: If given, the estimate comes from runs of just this many temperatures.
     """
 
     chains: int = 100
@@ -54,120 +58,132 @@ class AIS:
                 positive_count(getattr(self, name), name)
 
     def budget(self, machine: Machine) -> int:
-        return (
-            self.sweeps
-            or self.max_sweeps
-            or max(min(256_000, 256_000 * 400_000 // machine.weight.numel()), 4000)
-        )
+        affordable = max(min(256_000, 256_000 * 400_000 // machine.weight.numel()), 4000)
+        return self.sweeps or self.max_sweeps or affordable
+
+
+@dataclass(frozen=True, eq=False)
+class Annealing:
+    """What one round of runs in both directions found.
+
+    Attributes:
+        regions: Those that it annealed in.
+        sweeps: The length of its runs.
+        parts: Each region's part of Z.
+        spread: The standard deviation of the forward runs' log weights.
+        knots: A better schedule, which spends its sweeps where the weights spread out.
+        ends: The last states of the forward runs.
+    """
+
+    regions: Regions
+    sweeps: int
+    parts: list[Estimate]
+    spread: float
+    knots: Tensor
+    ends: Tensor
+
+    @property
+    def estimate(self) -> Estimate:
+        return combined(self.parts)
+
+    def betas(self, sweeps: int) -> Tensor:
+        return _schedule(self.knots, sweeps)
+
+
+def _schedule(knots: Tensor, sweeps: int) -> Tensor:
+    return torch.from_numpy(np.interp(np.linspace(0, _PIECES, sweeps + 1), range(_PIECES + 1), knots.numpy()))
+
+
+def _both_ways(
+    machine: Machine,
+    regions: Regions,
+    runs: int,
+    sweeps: int,
+    before: Annealing | None,
+    advance: Callable[[int], object],
+) -> Annealing:
+    """Forward runs from each region's base model, and reverse runs from its members."""
+    ranks, sizes = Ranks.current(), torch.bincount(regions.labels)
+    knots, doubt = torch.linspace(0, 1, _PIECES + 1).double(), sizes.sqrt()
+    if before:  # the regions whose intervals add most to that of Z get the most runs
+        widths = [part.upper + math.log(-math.expm1(-part.width)) for part in before.parts]
+        knots, doubt = before.knots, (torch.tensor(widths).to(sizes.device) / 2).softmax(0)
+    labels = share_out(doubt, -(-runs // ranks.size), min(_FEWEST_RUNS, runs))
+    betas = _schedule(knots, sweeps)
+    draws, forward = anneal_regions(machine, regions, labels, betas, advance, _PIECES)
+
+    shuffled = torch.randperm(len(regions.labels), device=labels.device)
+    by_region, turn = shuffled[regions.labels[shuffled].argsort(stable=True)], torch.arange(len(labels)).to(labels)
+    v = regions.members[by_region[(sizes.cumsum(0) - sizes)[labels] + turn % sizes[labels]]]
+    base = Base(*(fields[labels] for fields in regions.bases(machine)))
+    start = v, machine.hidden.draw(machine.hidden_field(v))
+    reverse = -anneal(machine, base, start, betas.flip(0), advance=advance, pieces=_PIECES)[1].flip(1)
+    reverse[:, 0] += base_log_partition(machine, base)
+
+    own = torch.stack([draws.log_weights + torch.bincount(labels).log()[labels], reverse.sum(1)], 1)
+    own, terms, labels = (ranks.join(x).cpu() for x in (own, torch.stack([forward, reverse], 1), labels))
+    lengths = torch.stack([terms[labels == k].var(0).mean(0) for k in range(len(regions))]).mean(0).sqrt() + 1e-12
+    return Annealing(
+        regions,
+        sweeps,
+        [bracket(*own[labels == k].T) for k in range(len(regions))],
+        ranks.broadcast(draws.spread),
+        equalized(knots, 0.8 * lengths / lengths.sum() + 0.2 * knots.diff()),
+        ranks.join(draws.v),
+    )
 
 
 def _tempered_starts(machine: Machine, count: int) -> Tensor:
     """The cold ends of some ladders, and plain chains from dispersed starts, which keep any mode that they find."""
     plain = settled(machine, dispersed(machine, 4 * count), 200)
-    ladder = Ladder.new(torch.linspace(0, 1, _RUNGS).to(machine.weight), max(count // 4, 1))
-    chains = backends.start(machine, dispersed(machine, ladder.order.numel()), base=base_from(machine, plain))
-    for done in range(1, 101):
-        ladder.step(chains, 2)
-        if done in (20, 40):
-            ladder.tune()
-    return torch.cat([chains.state()[0][ladder.coldest], plain])
-
-
-@dataclass(frozen=True, eq=False)
-class _Run:
-    """Annealing in both directions, for one region's part of Z."""
-
-    region: Region
-    sweeps: int
-    estimate: Estimate
-    knots: Tensor  # a better schedule: it spends its sweeps where this run's weights spread out
-    odd_one: Tensor  # the start of the reverse run with the highest estimate
-    stalls: int  # the runs in a row that four times the sweeps failed to make much tighter
-
-    @property
-    def stalled(self) -> bool:
-        return self.stalls >= (1 if self.estimate.width > 2 else 2)
-
-    @property
-    def doubt(self) -> float:
-        """The log of the width of the interval for Z itself."""
-        return self.estimate.upper + math.log(-math.expm1(-self.estimate.width))
-
-
-def _run(
-    machine: Machine,
-    region: Region,
-    count: int,
-    sweeps: int,
-    before: _Run | None,
-    advance: Callable[[int], object],
-) -> _Run:
-    knots, base = before.knots if before else torch.linspace(0, 1, _PIECES + 1).double(), region.base
-    betas = torch.from_numpy(
-        np.interp(np.linspace(0, _PIECES, sweeps + 1), range(_PIECES + 1), knots.numpy())
+    ladders = TemperedChains(
+        machine, plain[: max(count // 4, 1)], None, NO_CLAMP, Path.even(base_from(machine, plain), _RUNGS), 20
     )
-    ends, forward = anneal(
-        machine, base, draw_base(machine, base, count), betas, advance=advance, pieces=_PIECES
-    )
-    order = torch.randperm(len(region.members), device=region.members.device)
-    chains = backends.start(machine, region.members[order.repeat(count // len(order) + 1)[:count]])
-    chains.run(1)
-    _, reverse = anneal(machine, base, chains.state(), betas.flip(0), advance=advance, pieces=_PIECES)
-
-    ranks, starts = Ranks.current(), chains.state()[0]
-    terms = torch.stack([forward, -reverse.flip(1)], 1)  # (chains, direction, piece)
-    shares = torch.stack([region.log_share(machine, v) for v in (ends.state()[0], starts)], 1)
-    own_estimates = ranks.join(terms.sum(-1) + shares + base_log_partition(machine, base)).cpu()
-    estimate, lengths = bracket(*own_estimates.T), ranks.join(terms).cpu().var(0).mean(0).sqrt() + 1e-12
-    return _Run(
-        region,
-        sweeps,
-        estimate,
-        equalized(knots, 0.8 * lengths / lengths.sum() + 0.2 * knots.diff()),
-        ranks.join(starts)[int(own_estimates[:, 1].argmax())],
-        stalls=before.stalls + 1 if before and estimate.width > 0.7 * before.estimate.width else 0,
-    )
+    ladders.adapting = True
+    ladders.run(200)
+    return torch.cat([ladders.state()[0], plain])
 
 
 @torch.no_grad()
-def explore(
-    machine: Machine, data: Tensor | None, effort: AIS, progress: bool = False
-) -> tuple[Estimate, list[Region]]:
-    """Bracket log Z of one unbatched machine, and find the regions that annealing needs to reach every mode.
+def explore(machine: Machine, data: Tensor | None, effort: AIS, progress: bool = False) -> Annealing:
+    """Bracket log Z of one unbatched machine. `data`, if given, holds some rows like the model's own.
 
-    `data`, if given, holds some rows like the model's own. The region in most doubt gets a longer run. If that
-    does not help, its path jumps between modes, and it is split in two, each with its own base model.
+    A single path from independent units is the cheapest, but it cannot pass between far-apart modes. So the first
+    round also anneals in each of the model's regions, and the better of the two ways carries on.
     """
     machine, ranks, device = machine.detach(), Ranks.current(), machine.weight.device
     ranks.agree(machine.map(Tensor.cpu).fingerprint() if ranks.size > 1 else None, "their model")
-    count, budget = -(-effort.chains // ranks.size), effort.budget(machine)
-    size = 24 * count * sum(machine.weight.shape) * machine.weight.element_size() + 40 * budget
-    require_memory(size, device, f"Annealing {count:,} chains", "Use fewer chains or sweeps.")
-    with (
-        ranks.own_stream(device),
-        progress_bar(None, "Annealing", "sweeps", progress and not ranks.rank) as bar,
-    ):
-        members = ranks.join(_tempered_starts(machine, count) if data is None else data)
-        spent = first = effort.sweeps or min(_FIRST_SWEEPS, budget)
-        runs = [_run(machine, Region(base_from(machine, members), members), count, first, None, bar.update)]
-        while True:
-            estimate, worst = combined([run.estimate for run in runs]), max(runs, key=lambda run: run.doubt)
-            halves = (
-                worst.region.split(machine, worst.odd_one) if worst.stalled and len(runs) < _REGIONS else []
-            )
-            longer = min(worst.sweeps * _GROWTH, budget)
-            spent += 2 * first if len(halves) == 2 else longer
-            exhausted = spent > 2 * budget or (len(halves) < 2 and worst.sweeps >= budget)
-            if exhausted or estimate.width <= effort.width:
-                return estimate, [run.region for run in runs]
-            runs.remove(worst)
-            if len(halves) == 2:
-                runs += [_run(machine, half, count, first, None, bar.update) for half in halves]
-            else:
-                runs.append(_run(machine, worst.region, count, longer, worst, bar.update))
+    runs, budget = effort.chains, effort.budget(machine)
+    size = 96 * runs * sum(machine.weights.shape) * machine.weight.element_size() // ranks.size + 40 * budget
+    require_memory(size, device, f"Annealing {runs:,} chains", "Use fewer chains or sweeps.")
+    with ranks.own_stream(device), progress_bar(None, "Annealing", "sweeps", progress and not ranks.rank) as bar:
+
+        def run(regions: Regions, sweeps: int, before: Annealing | None = None) -> Annealing:
+            regions = ranks.broadcast(regions.to("cpu")).to(device)
+            return _both_ways(machine, regions, runs * min(len(regions), 4), sweeps, before, bar.update)
+
+        given = [v for v in (machine.known_states(), data) if v is not None]
+        known = torch.cat(given) if given else _tempered_starts(machine, min(runs, _SEEDS // 4))
+        first = min(_FIRST_SWEEPS, budget)
+        best = run(Regions.whole(machine, known), first)
+        candidates = torch.cat([best.ends[:_SEEDS], dispersed(machine, 96), recombined(machine, known, 256)])
+        regions = ranks.broadcast(find_regions(machine, known[:_SEEDS], candidates).to("cpu"))
+        spare = run(regions, first) if 1 < len(regions) <= (math.inf if given else _FEW_MODES) else None
+        if spare and _is_better(spare.estimate, best.estimate):
+            best, spare = spare, None
+
+        stalls = 0
+        while best.sweeps < budget and (effort.sweeps or (best.estimate.width > effort.width and stalls < 2)):
+            last, best = best, run(best.regions, effort.sweeps or min(best.sweeps * _GROWTH, budget), best)
+            stalls = stalls + 1 if best.estimate.width > 0.7 * last.estimate.width else 0
+            if stalls and spare and not effort.sweeps:
+                other, spare = run(spare.regions, best.sweeps, spare), None
+                best, stalls = (other, 0) if _is_better(other.estimate, best.estimate) else (best, stalls)
+        return best
 
 
-def annealed_log_partition(
-    machine: Machine, data: Tensor | None, effort: AIS, progress: bool = False
-) -> Estimate:
-    return explore(machine, data, effort, progress)[0]
+def _is_better(regional: Estimate, single: Estimate) -> bool:
+    """No lower end overshoots, so an interval that lies wholly below the other has missed a mode."""
+    if regional.upper < single.lower or single.upper < regional.lower:
+        return regional.lower > single.lower
+    return regional.width < single.width / 2  # four times the runs would halve the single path's width too

@@ -6,19 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..sampling.annealing import robust_spread
 from .estimate import Estimate
 
 _ERRORS = 3.5  # standard errors on each side of the interval
 
 
+def _robust_spread(log_weights: Tensor) -> float:
+    """A standard deviation that ignores outliers."""
+    return float(log_weights.quantile(0.75) - log_weights.quantile(0.25)) / 1.349
+
+
 def _bennett(forward: Tensor, reverse: Tensor, low: float, high: float) -> float:
-    """The log Z in [low, high] at which the two directions are in balance (Bennett 1976), by bisection."""
-    for _ in range(30):
-        middle = (low + high) / 2
-        too_low = (forward - middle).sigmoid().sum() > (middle - reverse).sigmoid().sum()
-        low, high = (middle, high) if too_low else (low, middle)
-    return low
+    """The log Z in [low, high] at which the two directions are nearest to balance (Bennett 1976)."""
+    from scipy.optimize import brentq
+
+    def excess(log_z: float) -> float:
+        return float((forward - log_z).sigmoid().sum() - (log_z - reverse).sigmoid().sum())
+
+    return low if excess(low) <= 0 else high if excess(high) >= 0 else brentq(excess, low, high)
 
 
 def bracket(forward: Tensor, reverse: Tensor) -> Estimate:
@@ -32,7 +37,7 @@ def bracket(forward: Tensor, reverse: Tensor) -> Estimate:
     count = len(forward)
     ais = float(forward.logsumexp(0)) - math.log(count)
     error = float((forward.softmax(0) * count).std()) / math.sqrt(count)
-    spread = min(robust_spread(forward), robust_spread(reverse))
+    spread = min(_robust_spread(forward), _robust_spread(reverse))
     typical = float(reverse.clamp(min=ais - 3 * spread).mean()) + _ERRORS * spread / math.sqrt(count)
     outlier = float(reverse.max()) - spread**2 / 2 - math.sqrt(2 * math.log(count)) * spread
     rounding = 1e-6 * (1 + abs(ais))

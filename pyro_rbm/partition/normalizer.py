@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from ..core.machine import Machine
 from ..data.rows import Rows
 from ..sampling.completion import filled
-from .ais import AIS, annealed_log_partition
+from .ais import AIS, explore
 from .estimate import Estimate
 from .exact import exact_log_partition, is_small, require_enumerable
 
@@ -24,4 +24,4 @@ def estimate_log_partition(
         return Estimate.exactly(float(exact_log_partition(machine, progress)))
     effort = method if isinstance(method, AIS) else AIS()
     rows = None if data is None else filled(machine, data.pick(_GUIDING_ROWS))
-    return annealed_log_partition(machine, rows, effort, progress)
+    return explore(machine, rows, effort, progress).estimate

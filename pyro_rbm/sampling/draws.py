@@ -1,26 +1,25 @@
-"""Independent draws from a model that is too large to enumerate."""
+"""Draws from the ends of Markov chains, plain or tempered."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from .._util.checks import positive_count
-from .._util.memory import require_memory
 from .._util.progress import progress_bar
 from ..backends import NO_CLAMP, Chains
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
-from .burn_in import BUDGET, NotConvergedError, own_random_numbers, settle
+from .burn_in import own_random_numbers, settle
 from .starts import dispersed, from_rows
 from .tempered_chains import Path, TemperedChains, pilot_copies, tuned_path
 
-TEMPERED_BUDGET = 2**13  # sweeps of every rung
-_STARTS, _GROUP = 32, 4  # the test's superchains, and the chains of each
-_TEMPERED_STARTS = 16
+# Sweeps that the burn-in test may take. Annealing is the quicker way to sample a model that needs more.
+_BUDGET, _TEMPERED_BUDGET = 2**10, 2**13
+_STARTS, _TEMPERED_STARTS, _GROUP = 32, 16, 4  # the test's superchains, and the chains of each
+_WORK = 2**39  # chains × sweeps × weights that one test may take, which is some seconds on two cores
 _BATCH = 2**22  # units of all the chains that run at once
-_STRETCH = 2**29  # units drawn between two updates of the progress bar
 
 
 class _Pilot(NamedTuple):
@@ -28,23 +27,31 @@ class _Pilot(NamedTuple):
 
     ends: Tensor
     sweeps: int
-    path: Path | None = None  # if they were tempered
+    path: Path | None  # if they were tempered
+
+
+def affordable_sweeps(machine: Machine, chains: int) -> int:
+    """How long so many chains may run in a test whose failure must come soon."""
+    work = chains * (machine.weight.numel() + 100 * sum(machine.weights.shape))
+    return max(_WORK * (1 if machine.weight.is_cpu else 64) // work, 256)
 
 
 def _path(machine: Machine, data: Tensor | None) -> Path:
     return tuned_path(backends.start(machine, dispersed(machine, pilot_copies(), data)))
 
 
+def _chains(machine: Machine, v: Tensor, path: Path | None) -> Chains:
+    return TemperedChains(machine, v, None, NO_CLAMP, path) if path else backends.start(machine, v)
+
+
 def _burn_in(machine: Machine, data: Tensor | None, tempering: bool, progress: bool) -> _Pilot | None:
     v = dispersed(machine, _TEMPERED_STARTS if tempering else _STARTS, data).repeat_interleave(_GROUP, 0)
-    if not tempering:
-        chains = backends.start(machine, v)
-        sweeps = settle(chains, group=_GROUP, budget=BUDGET, progress=progress)
-        return _Pilot(chains.state()[0], sweeps) if sweeps else None
-    tempered = TemperedChains(machine, v, None, NO_CLAMP, _path(machine, data))
-    tempered.adapting = True
-    sweeps = settle(tempered, group=_GROUP, budget=TEMPERED_BUDGET, progress=progress)
-    return _Pilot(tempered.state()[0], sweeps, tempered.path) if sweeps else None
+    chains, budget = _chains(machine, v, _path(machine, data) if tempering else None), _BUDGET
+    if isinstance(chains, TemperedChains):
+        chains.adapting, budget = True, min(_TEMPERED_BUDGET, affordable_sweeps(machine, chains.rungs.count))
+    sweeps = settle(chains, group=_GROUP, budget=budget, progress=progress)
+    path = chains.path if isinstance(chains, TemperedChains) else None
+    return _Pilot(chains.state()[0], sweeps, path) if sweeps else None
 
 
 @once_per_machine
@@ -53,76 +60,43 @@ def _pilots(machine: Machine) -> dict[tuple[str, bool], _Pilot | None]:
     return {}
 
 
-def _tested(machine: Machine, data: Tensor | None, tempering: bool, progress: bool) -> _Pilot:
+def tested_draws(
+    machine: Machine, count: int, tempering: bool, data: Tensor | None, progress: bool
+) -> Tensor | None:
+    """Draws that branch off chains which passed the burn-in test, or None if its budget ended first."""
     # A model that is called in a loop pays for the test once. With random numbers of its own, whether the
     # cache had the answer does not change the draws.
     known, key = _pilots(machine) if data is None else {}, (backends.choose(machine).name, tempering)
     if key not in known:
         with own_random_numbers(machine.weight.device):
             known[key] = _burn_in(machine, data, tempering, progress)
-    pilot = known[key]
-    if pilot is None:
-        spent = f"{TEMPERED_BUDGET:,} sweeps with tempering" if tempering else f"{BUDGET:,} sweeps"
-        stronger = (
-            "run VectorizedMCMC(ParallelTempering(rbm), ...) for longer"
-            if tempering
-            else "use tempering, with sample(rbm, count, tempering=True) or ParallelTempering"
-        )
-        raise NotConvergedError(
-            f"Chains from dispersed starts had not mixed after the budget of {spent}, so their ends are not "
-            f"draws from this model. Either {stronger}, or pass sweeps= to sample() for the untested ends of "
-            "chains that run just that many."
-        )
-    return pilot
+    if (pilot := known[key]) is None:
+        return None
+    ends = pilot.ends[torch.randperm(len(pilot.ends), device=pilot.ends.device)]
+    # The test showed that half its run is enough to forget. Draws that share a parent get twice that.
+    sweeps = pilot.sweeps // 2 if count <= len(ends) else pilot.sweeps
+    return _ends(machine, count, sweeps, pilot.path, lambda n: ends[torch.arange(n) % len(ends)], progress)
 
 
-def gibbs_draws(
-    machine: Machine,
-    count: int,
-    sweeps: int | None = None,
-    progress: bool = False,
-    tempering: bool = False,
-    data: Tensor | None = None,
+def untested_draws(
+    machine: Machine, count: int, sweeps: int, tempering: bool, data: Tensor | None, progress: bool
 ) -> Tensor:
-    """`count` independent draws of v, from chains that passed the burn-in test.
+    """The ends of chains that run `sweeps` sweeps from dispersed starts, or from rows of `data`."""
 
-    Each draw then runs on for long enough to forget the tested chain that it came from.
+    def starts(size: int) -> Tensor:
+        return dispersed(machine, size) if data is None else from_rows(data, size).to(machine.weight)
 
-    Args:
-        sweeps: Skip the test, and run just this many from dispersed starts, or from `data` if it is given.
-        tempering: Run parallel tempering in place of plain sweeps.
-        data: Rows of visible values, to be among the starts.
+    return _ends(machine, count, sweeps, _path(machine, data) if tempering else None, starts, progress)
 
-    Raises:
-        NotConvergedError: If `BUDGET` sweeps, or `TEMPERED_BUDGET` with tempering, did not pass the test.
-    """
-    machine, count = machine.detach(), positive_count(count, "The number of draws")
-    weight, pilot = machine.weight, None
-    size = count * machine.visible.size * weight.element_size()
-    require_memory(size, weight.device, f"{count:,} draws", "Ask for fewer at a time.")
-    if sweeps is None:
-        pilot = _tested(machine, data, tempering, progress)
-        path, parents = pilot.path, torch.randperm(len(pilot.ends), device=weight.device)
-        # The test showed that half its run is enough to forget. Draws that share a parent get twice that.
-        sweeps = pilot.sweeps // 2 if count <= len(parents) else pilot.sweeps
-    else:
-        path = _path(machine, data) if tempering else None
-    sweeps = positive_count(sweeps, "sweeps")
 
-    draws = weight.new_empty(count, machine.visible.size)
-    units = sum(weight.shape) * (len(path.betas) if path else 1)
-    with progress_bar(count * sweeps, "Sampling", "sweeps", progress) as bar:
-        for batch in draws.split(max(_BATCH // units, 1)):
-            if pilot:
-                v = pilot.ends[parents[torch.arange(len(batch), device=weight.device) % len(parents)]]
-            else:
-                v = dispersed(machine, len(batch)) if data is None else from_rows(data, len(batch)).to(weight)
-            chains: Chains = (
-                TemperedChains(machine, v, None, NO_CLAMP, path) if path else backends.start(machine, v)
-            )
-            stride = max(_STRETCH // (units * len(batch)), 1)
-            for made in range(0, sweeps, stride):
-                chains.run(min(stride, sweeps - made))
-                bar.update(min(stride, sweeps - made) * len(batch))
+def _ends(
+    machine: Machine, count: int, sweeps: int, path: Path | None, starts: Callable[[int], Tensor], progress: bool
+) -> Tensor:
+    draws = machine.weight.new_empty(count, machine.visible.size)
+    batches = draws.split(max(_BATCH // (sum(machine.weights.shape) * (len(path.betas) if path else 1)), 1))
+    with progress_bar(len(batches) * sweeps, "Sampling", "sweeps", progress) as bar:
+        for batch in batches:
+            chains = _chains(machine, starts(len(batch)), path)
+            chains.run(sweeps, advance=bar.update)
             batch.copy_(chains.state()[0])
     return draws

@@ -1,17 +1,18 @@
 """The conditional law of missing visible units, given the rest of their row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from ..backends import Base, Clamp, Record
+from .. import backends
+from ..backends import Base, Record
 from ..core.machine import Machine
-from ..core.weights import Dense
-from .annealing import anneal, base_log_partition
+from .annealing import anneal_from
 from .burn_in import NotConvergedError
-from .regions import Region
+from .importance import OUTSIDE
+from .regions import Regions
 
 _HELD = 2**22  # numbers in the chains that run at once
 _FIRST_SWEEPS = 8
@@ -25,8 +26,9 @@ def conditioned(machine: Machine, row: Tensor) -> Machine:
     The known units' field moves into the hidden bias. They are left uncoupled, to be overwritten.
     """
     known = machine.visible.per_row(~row.isnan())
-    field = torch.where(known, machine.visible.statistic(row), 0) @ machine.weight
-    return Machine(machine.visible, machine.hidden.tilted(field), Dense(machine.weight * ~known[:, None]))
+    field = machine.weights.upward(torch.where(known, machine.visible.statistic(row), 0))
+    weights = machine.weights.scaled((~known).to(field), torch.ones_like(field))
+    return Machine(machine.visible, machine.hidden.tilted(field), weights)
 
 
 class _Pool:
@@ -62,35 +64,29 @@ class _Pool:
 
 
 def _annealed_copies(
-    machine: Machine, region: Region, v: Tensor, copies: int, sweeps: int, draw: bool
-) -> list[Tensor]:
-    """The log weight, mean visible statistic and last state of clamped chains: each (rows, copies, ...).
+    machine: Machine, regions: Regions, v: Tensor, copies: int, sweeps: int, draw: bool
+) -> Iterator[list[Tensor]]:
+    """For each region, the log weight, mean visible statistic and last state of clamped chains.
 
-    They start with the missing units independent, and the hidden units given the known ones and the means of
-    the missing. The weights then make up for chains that cannot cross between modes.
+    Each has shape (rows, copies, ...). The chains start with the missing units independent, and the hidden units
+    given the known ones and the means of the missing. The weights make up for chains that cannot cross between modes.
     """
-    visible, hidden, base = machine.visible, machine.hidden, region.base
-    filled = torch.where(visible.per_row(v.isnan()), visible.mean(base.visible), visible.statistic(v))
-    base = Base(base.visible, (filled @ machine.weight).repeat_interleave(copies, 0))
-    v = v.repeat_interleave(copies, 0)
-    missing = visible.per_row(v.isnan())
-    start = torch.where(v.isnan(), visible.draw(base.visible.expand(len(v), -1)), v), hidden.draw(base.hidden)
-    chains, log_weights = anneal(machine, base, start, torch.linspace(0, 1, sweeps + 1), Clamp(~v.isnan()))
-    end = chains.state()[0]
-    log_weights += base_log_partition(machine, Base(base.visible * missing, base.hidden)) + region.log_share(
-        machine, end
-    )
-    log_weights += (visible.statistic(v).masked_fill(missing, 0) * base.visible).sum(-1)
-    means = torch.zeros_like(filled).repeat(copies, 1)
-    record = Record(every=sweeps // _AVERAGED, hidden=True)
-    for h in () if draw else chains.run(sweeps, record=record)["hidden"].unbind(1):
-        means += visible.mean(chains.accelerated(machine).visible_field(h.to(v)))
-    return [x.unflatten(0, (-1, copies)) for x in (log_weights, means / _AVERAGED, end)]
+    visible, fast, known = machine.visible, backends.accelerated(machine), v.repeat_interleave(copies, 0)
+    betas, record = torch.linspace(0, 1, sweeps + 1), Record(every=sweeps // _AVERAGED, hidden=True)
+    for region, field in enumerate(regions.bases(machine).visible):
+        filled = torch.where(visible.per_row(v.isnan()), visible.mean(field), visible.statistic(v))
+        base = Base(field, machine.weights.upward(filled).repeat_interleave(copies, 0))
+        chains, log_weights = anneal_from(machine, base, len(known), betas, known)
+        end, means = chains.state()[0], known.new_zeros(len(known), visible.width)
+        log_weights = log_weights[:, 0] + OUTSIDE * (regions.of(machine, end) != region)
+        for h in () if draw else chains.run(sweeps, record=record)["hidden"].unbind(1):
+            means += visible.mean(fast.visible_field(h.to(v)))
+        yield [x.unflatten(0, (-1, copies)) for x in (log_weights, means / _AVERAGED, end)]
 
 
 def by_annealing(
     machine: Machine,
-    regions: list[Region],
+    regions: Regions,
     v: Tensor,
     draw: bool,
     tolerance: float,
@@ -111,9 +107,9 @@ def by_annealing(
                 "Pass a larger tolerance, or run gibbs(rbm, data, sweeps=...), which makes just that many."
             )
         for rows in active.split(max(_HELD // (units * copies), 1)):
-            for region in regions:
-                pool.add(rows, *_annealed_copies(machine, region, v[rows], copies, sweeps, draw))
-        pooled, spent = pooled + copies, spent + 2 * sweeps * copies
+            for annealed in _annealed_copies(machine, regions, v[rows], copies, sweeps, draw):
+                pool.add(rows, *annealed)
+        pooled, spent = pooled + copies, spent + 2 * sweeps * copies * len(regions)
         effective, mean, error, variance = pool.summary(active)
         if real:  # measured in twice the conditional spread, as a fair bit's error is
             error[:, real] /= 2 * (1 + variance[:, real]).sqrt()

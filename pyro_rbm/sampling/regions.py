@@ -1,93 +1,146 @@
-"""Split the state space between several base models, for modes that one path cannot reach."""
+"""Divide the visible states into regions that a Gibbs chain rarely leaves.
+
+Within such a region a chain mixes well. What it cannot tell is how the regions' probabilities compare, and that is
+left to annealing, which reaches each region from a base model of its own.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import one_hot
 
 from ..backends import Base
 from ..core.machine import Machine
-from .annealing import anneal, base_from, base_log_partition, draw_base, robust_spread
+from .annealing import base_matching
+from .clusters import k_means, nearest
+from .modes import ascend
+from .starts import from_rows, settled
 
-_CHAINS = 32  # for each region of `resampled_draws`
+_SETTLING = 4  # sweeps in which a state falls into a mode
+_LAG, _STAYING = 16, 0.85  # a region keeps this share of its chains over so many sweeps, or is merged
+_CELLS = (32, 64, 128)  # the clusters that regions are made of; more are used if most prove to be modes
+_FURTHER_CELLS = 16  # for modes that hold none of the known states
+_NEGLIGIBLE = 15.0  # nats of mean-field bound below the known states, past which such a mode is ignored
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
-    """A soft part of the visible states, and the base model that annealing reaches it from.
-
-    The shares of all regions sum to one at every state. So an importance weight times the share at the chain's
-    end is unbiased for that region's part of any sum, wherever the chains of the other regions go.
+class Regions:
+    """A partition of the visible states. A state lies in the cell with the nearest centre, and cells form regions.
 
     Attributes:
-        base: Fitted to `members`.
-        members: Some visible states in it.
-        borders: For each split that made it, the linear function of t(v) that is the log odds of this side.
+        centres: (cells, visible width) in the units of the visible statistic.
+        owners: (cells,) the region of each cell.
+        members: Some visible states, at least one in each region.
+        labels: The region of each member.
     """
 
-    base: Base
+    centres: Tensor
+    owners: Tensor
     members: Tensor
-    borders: tuple[tuple[Tensor, Tensor], ...] = ()
+    labels: Tensor
 
-    def log_share(self, machine: Machine, v: Tensor) -> Tensor:
-        total = v.new_zeros(v.shape[:-1])
-        for normal, offset in self.borders:
-            total += logsigmoid(machine.visible.statistic(v) @ normal + offset)
-        return total
+    @staticmethod
+    def whole(machine: Machine, v: Tensor) -> "Regions":
+        """A single region, whose members are one sweep away from the rows `v`."""
+        labels = torch.zeros(len(v), dtype=torch.long, device=v.device)
+        return Regions(v.new_zeros(1, machine.visible.width), labels[:1], settled(machine, v, 1), labels)
 
-    def split(self, machine: Machine, odd_one: Tensor | None = None) -> list["Region"]:
-        """Two regions, by 2-means from the mean and `odd_one` or the farthest member; or itself, if that fails."""
-        points = machine.visible.statistic(self.members)
-        mean = points.mean(0)
-        far = (
-            points[(points - mean).norm(dim=1).argmax()]
-            if odd_one is None
-            else machine.visible.statistic(odd_one)
-        )
-        # A step towards a lone point in many dimensions divides the members; the point itself would stay alone.
-        centres = torch.stack([far, mean] if odd_one is not None else [mean + (far - mean) / 100, mean])
-        for _ in range(6):
-            near = torch.cdist(points, centres).argmin(1) == 0
-            if near.all() or not near.any():
-                return [self]
-            centres = torch.stack([points[near].mean(0), points[~near].mean(0)])
-        sides = self.members[near], self.members[~near]
-        first, second = (base_from(machine, members) for members in sides)
-        normal = first.visible - second.visible
-        offset = machine.visible.log_normalizer(second.visible) - machine.visible.log_normalizer(
-            first.visible
-        )
-        return [
-            Region(first, sides[0], (*self.borders, (normal, offset))),
-            Region(second, sides[1], (*self.borders, (-normal, -offset))),
-        ]
+    def __len__(self) -> int:
+        return int(self.owners.max()) + 1
+
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(**{name: x.to(device) for name, x in vars(self).items()})
+
+    def of(self, machine: Machine, v: Tensor) -> Tensor:
+        """The region of each row."""
+        return self.owners[nearest(machine.visible.statistic(v), self.centres)]
+
+    def totals(self, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """(regions,) the sum of the weights with each label. By default they are equal and add up to one."""
+        weights = self.centres.new_full(labels.shape, 1 / len(labels)) if weights is None else weights
+        return weights.new_zeros(len(self)).index_add_(0, labels, weights)
+
+    def bases(self, machine: Machine) -> Base:
+        """For each region, independent units with the means of its members."""
+        h = machine.hidden.mean(machine.hidden_field(self.members))
+        # The visible means are averaged over p(v | h) too, so that a few members are enough.
+        v = machine.visible.mean(machine.visible_field(machine.hidden.draw(machine.hidden_field(self.members))))
+        average = one_hot(self.labels).T.to(v)
+        average /= average.sum(1, keepdim=True)
+        return base_matching(machine, average @ v, average @ h)
 
 
-class Resampled(NamedTuple):
-    v: Tensor
-    spread: float  # of the log weights within a cluster: the draws are good if it is about 1
-    surplus: float  # the log of the largest ratio of a cluster's share of `current` to its probability
+def recombined(machine: Machine, v: Tensor, count: int) -> Tensor:
+    """Starts for a search: states whose hidden units mix those of two rows of `v`, or of one row and noise.
+
+    Training that sees only the data's modes can leave a heavy mode at just such a mixture.
+    """
+    hidden = machine.hidden
+    first, second = (hidden.draw(machine.hidden_field(from_rows(v, count))) for _ in range(2))
+    noise = hidden.draw(-hidden.natural.expand(count, -1)) if hidden.levels else second
+    second = torch.where(torch.rand_like(first[:, :1]) < 0.5, second, noise)
+    mixed = torch.where(torch.rand_like(first) < torch.rand_like(first[:, :1]), first, second)
+    return machine.visible.draw(machine.visible_field(mixed))
 
 
-def resampled_draws(machine: Machine, data: Tensor, current: Tensor, sweeps: int) -> Resampled:
-    """As many draws of v as `current` has rows, by annealing from four clusters of the data and resampling."""
-    regions = [Region(base_from(machine, data), data)]
-    for _ in range(2):
-        regions = [half for region in regions for half in region.split(machine)]
-    ends, log_weights, spreads = [], [], []
-    for region in regions:
-        start = draw_base(machine, region.base, _CHAINS)
-        chains, own = anneal(machine, region.base, start, torch.linspace(0, 1, sweeps + 1).sqrt())
-        ends.append(chains.state()[0])
-        log_weights.append(
-            own + base_log_partition(machine, region.base) + region.log_share(machine, ends[-1])
-        )
-        spreads.append(robust_spread(own))
-    masses = torch.stack(log_weights).logsumexp(1).log_softmax(0)
-    occupied = torch.stack([region.log_share(machine, current).exp().mean() for region in regions]).log()
-    cumulative = torch.cat(log_weights).softmax(0).cumsum(0)
-    points = (torch.arange(len(current)).to(cumulative) + torch.rand(()).item()) / len(current)
-    chosen = torch.searchsorted(cumulative, points).clamp(max=len(cumulative) - 1)
-    return Resampled(torch.cat(ends)[chosen], sum(spreads) / len(spreads), float((occupied - masses).max()))
+def find_regions(machine: Machine, known: Tensor, candidates: Tensor | None = None) -> Regions:
+    """Cluster some states, and merge the clusters between which chains move.
+
+    Args:
+        known: States that every region of the result must cover, such as rows of the data.
+        candidates: States that may lead to further modes. Those that could matter get regions too.
+    """
+    count, width = len(known), machine.visible.width
+    v = settled(machine, known if candidates is None else torch.cat([known, candidates]), _SETTLING)
+    found = ascend(machine, machine.visible.statistic(v), 1)
+    means, bound = found.means[:, :width], found.bound.nan_to_num(-torch.inf, -torch.inf)
+    matters = bound > bound[:count].quantile(0.2) - _NEGLIGIBLE
+    matters[:count] = True
+    v, means, bound = v[matters], means[matters], bound[matters]
+    later = settled(machine, v, _LAG)
+    for cells in _CELLS:
+        centres = _with_outliers(k_means(means[:count], cells), means, bound, count)
+        before, after = (nearest(machine.visible.statistic(x), centres) for x in (v, later))
+        owners = _merged(before, after, len(centres))
+        if owners.max() < 0.6 * cells:
+            break
+    # A candidate that stays in a much lighter mode than its cell's would only blur the region's base model.
+    best = bound.new_full((len(centres),), -torch.inf).scatter_reduce_(0, after, bound, "amax")
+    typical = bound > best[after] - _NEGLIGIBLE
+    typical[:count] = True
+    used = torch.isin(owners, owners[after])
+    owners = owners[used].unique(return_inverse=True)[1]
+    centres = centres[used]
+    return Regions(centres, owners, later[typical], owners[(used.cumsum(0) - 1)[after[typical]]])
+
+
+def _with_outliers(centres: Tensor, means: Tensor, bound: Tensor, known: int) -> Tensor:
+    """Add the heaviest of the candidates that are further from every centre than the known states are."""
+    origin = centres.mean(0)
+    means = means - origin
+    distance = torch.cdist(means, centres - origin).amin(1)
+    reach, chosen = distance[:known].quantile(0.95) + 0.1, list[int]()
+    distance[:known] = 0
+    while len(chosen) < _FURTHER_CELLS and (distance > reach).any():
+        chosen.append(int(bound.masked_fill(distance <= reach, -torch.inf).argmax()))
+        distance = distance.minimum((means - means[chosen[-1]]).norm(dim=1))
+    return torch.cat([centres, means[chosen] + origin])
+
+
+def _merged(before: Tensor, after: Tensor, cells: int) -> Tensor:
+    """A label for each cell: the leakiest group joins the one that it leaks into, until all keep their chains."""
+    moves = torch.bincount(before * cells + after, minlength=cells**2).view(cells, cells).cpu().numpy()
+    groups = np.arange(cells)
+    while True:
+        started, stayed = moves.sum(1), moves.diagonal()
+        source = np.argmin(np.where(started > 0, stayed / np.maximum(started, 1), 1))
+        if stayed[source] >= _STAYING * started[source]:
+            return torch.from_numpy(np.unique(groups, return_inverse=True)[1]).to(before.device)
+        target = np.argmax(np.where(np.arange(cells) == source, 0, moves[source]))
+        moves[target] += moves[source]
+        moves[:, target] += moves[:, source]
+        moves[source] = moves[:, source] = 0
+        groups[groups == source] = target

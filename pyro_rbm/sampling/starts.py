@@ -12,7 +12,7 @@ from .._util.modes import ordinary_torch
 from ..backends import Base, Clamp
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
-from .annealing import anneal, draw_base, no_base
+from .annealing import anneal_from, no_base
 from .burn_in import own_random_numbers
 from .modes import Modes, find_modes
 from .series import singular_vectors
@@ -110,7 +110,8 @@ def _scattered(machine: Machine, count: int, data: Tensor | None = None) -> Tens
 def modes_of(machine: Machine) -> Modes:
     """The modes of a machine whose parameters all chains share. The search has its own random numbers."""
     with own_random_numbers(machine.weight.device):
-        return find_modes(machine, _scattered(machine, _SEARCH_STARTS))
+        starts, known = _scattered(machine, _SEARCH_STARTS), machine.known_states()
+        return find_modes(machine, starts if known is None else torch.cat([starts, known]))
 
 
 @ordinary_torch()
@@ -200,7 +201,7 @@ def of_chains(machine: Machine, chains: Tensor) -> Machine:
 
 def annealed(machine: Machine, base: Base, count: int, sweeps: int) -> Tensor:
     """Visible states that began as draws from the base model and were cooled to the model."""
-    chains, _ = anneal(machine, base, draw_base(machine, base, count), torch.linspace(0, 1, sweeps + 1))
+    chains, _ = anneal_from(machine, base, count, torch.linspace(0, 1, sweeps + 1))
     return chains.state()[0]
 
 
