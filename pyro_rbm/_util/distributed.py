@@ -36,11 +36,21 @@ class Ranks:
 
     @staticmethod
     def current() -> "Ranks":
-        if _alone.get() or not dist.is_available():
-            return Ranks()
-        if dist.is_torchelastic_launched() and not dist.is_initialized():
+        """The ranks of the process group, if one is open and the caller is not inside `local()`."""
+        shared = not _alone.get() and dist.is_available() and dist.is_initialized()
+        return Ranks(dist.get_rank(), dist.get_world_size()) if shared else Ranks()
+
+    @staticmethod
+    def for_training() -> "Ranks":
+        """`current`, after opening a process group if `torchrun` launched us and the script has opened none."""
+        if (
+            not _alone.get()
+            and dist.is_available()
+            and dist.is_torchelastic_launched()
+            and not dist.is_initialized()
+        ):
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        return Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Ranks()
+        return Ranks.current()
 
     def share(self, count: int) -> int:
         """This rank's part of `count` things."""

@@ -131,7 +131,7 @@ def trainer_for(
 def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
     """What `fit` does with an RBM."""
     require_no_priors(rbm)
-    ranks, machine = Ranks.current(), rbm.machine()
+    ranks, machine = Ranks.for_training(), rbm.machine()
     progress, device = Progress(ranks.broadcast(new_seed())), machine.weight.device
     checkpoint = None if options.checkpoint is None else Checkpoint(options.checkpoint, ranks)
 

@@ -6,7 +6,7 @@ import ranks
 import torch
 from oracle import SIGNIFICANCE, Truth, p_value
 
-from pyro_rbm import RBM, fit, log_likelihood
+from pyro_rbm import RBM, fit, log_likelihood, sample
 
 
 def torchrun(*arguments):
@@ -20,6 +20,18 @@ def torchrun(*arguments):
     command = [sys.executable, *launcher, "--local-addr=127.0.0.1", ranks.__file__, *map(str, arguments)]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     return subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=400)
+
+
+def test_only_training_opens_a_process_group(monkeypatch):
+    opened = []
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setattr(torch.distributed, "init_process_group", opened.append)
+    rbm = RBM(4, 2)
+    rows = sample(rbm, 10)
+    log_likelihood(rbm, rows, "ais")
+    assert not opened
+    fit(rbm, rows, updates=1)
+    assert opened
 
 
 def test_two_ranks_share_the_work_and_resume_after_a_kill(tmp_path):

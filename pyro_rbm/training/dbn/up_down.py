@@ -194,7 +194,7 @@ def up_down(dbn: DBN, data: Any, **options: Any) -> History:
         raise TypeError("up_down needs a DBN with two hidden layers or more. Train a single RBM with fit.")
     for name in options.keys() - set(_OPTIONS.split()):
         raise TypeError(f"up_down has no option {name!r}. It has {_OPTIONS.split()}.")
-    given, ranks = FitOptions.of(options), Ranks.current()
+    given, ranks = FitOptions.of(options), Ranks.for_training()
     for rbm in dbn.rbms:
         require_no_priors(rbm)
     ranks.agree((repr(dbn), dbn.tied), "their model")
