@@ -33,7 +33,7 @@ from .training.dbn.classifier import ClassifierOptions, fit_classifier
 from .training.dbn.up_down import up_down
 from .training.exact_optimizers import fit_exact
 from .training.history import History
-from .training.negative import CD, PCD, Redrawn, Tempered
+from .training.negative import CD, PCD, Equilibrium, Redrawn, Tempered
 from .training.options import FitOptions
 from .training.svi.loss import ContrastiveDivergence
 
@@ -48,6 +48,7 @@ __all__ = [
     "ContrastiveDivergence",
     "CouplingBound",
     "DBN",
+    "Equilibrium",
     "Estimate",
     "ExactMixing",
     "FitOptions",

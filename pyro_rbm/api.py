@@ -10,20 +10,19 @@ from . import backends
 from ._util.checks import positive_count
 from ._util.distributed import Ranks
 from ._util.memory import require_memory
+from ._util.modes import ordinary_torch
 from ._util.progress import progress_bar
 from .backends import Clamp, use_backend
 from .core.machine import Machine
-from .data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor
+from .data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
 from .models.dbn import DBN
 from .models.distribution import RBMDistribution
 from .models.rbm import RBM, machine_of, rows_of, single_machine, unit_of, values_of
+from .partition.draws import independent_draws
 from .partition.estimate import Estimate
-from .partition.exact import exact_draws, is_small
 from .partition.incomplete_rows import scorable
 from .partition.likelihood import mean_free_energy, pseudo_log_likelihoods
 from .partition.normalizer import PartitionMethod, estimate_log_partition
-from .partition.draws import independent_draws
-from ._util.modes import ordinary_torch
 from .sampling.imputation import conditioned
 from .training.dbn.layerwise import fit_dbn
 from .training.history import History
@@ -36,6 +35,7 @@ def _require_chains(count: int, machine: Machine) -> None:
     require_memory(size, machine.weight.device, f"{count:,} rows", "Ask for fewer at a time.")
 
 
+@ordinary_torch()
 def gibbs(
     model: RBM | RBMDistribution,
     v: Any,
@@ -101,6 +101,7 @@ def _mask(clamp: Any, v: Tensor) -> Tensor:
     return mask.bool().expand(v.shape)
 
 
+@ordinary_torch()
 def sample(
     model: RBM | RBMDistribution | DBN,
     count: int,
@@ -113,7 +114,8 @@ def sample(
 ) -> Any:
     """Independent draws from p(v), with shape `(count, units)`. A model of a table returns a DataFrame.
 
-    They are exact for a small model. For a large one they are the ends of chains that passed the burn-in test.
+    They are exact for a small model. For a large one they come from Gibbs chains if those pass the burn-in test,
+    and otherwise from annealing in each of the model's modes, or failing that from parallel tempering.
 
     >>> sample(RBM(6, 4), 2, given={0: 1})[:, 0]
     tensor([1., 1.])
@@ -123,12 +125,12 @@ def sample(
         count: How many.
         given: For an RBM, units to condition on: `{unit or column name: value}`, or a row with NaN in the rest.
         sweeps: Run just this many sweeps, with no test.
-        tempering: Use parallel tempering, for a model whose modes are too far apart for Gibbs.
+        tempering: Do not try plain Gibbs chains first. With `sweeps`, run parallel tempering in their place.
         data: Rows for some of the chains to start from.
         progress: Whether a long run shows a progress bar.
 
     Raises:
-        NotConvergedError: If the chains have not passed the test when its budget ends.
+        NotConvergedError: If no method has passed its test when its budget ends.
     """
     count, ranks = positive_count(count, "count"), Ranks.current()
     sweeps = None if sweeps is None else positive_count(sweeps, "sweeps")
@@ -144,27 +146,31 @@ def sample(
     machine = single_machine(model)
     _require_chains(count, machine)
     row = None if given is None else _given_row(model, given, machine)
-    machine = machine if row is None else conditioned(machine, row)
     with ranks.own_stream(machine.weight.device):
-        if sweeps is None and is_small(machine):
-            v = exact_draws(machine, share)
-        else:
-            starts = None if data is None else rows_of(model, data, SOFT).pick(max(share, 256))
-            v = gibbs_draws(machine, share, sweeps, progress, tempering, starts)
+        starts = None if data is None else rows_of(model, data, SOFT).pick(max(share, 256))
+        if row is not None:
+            starts = machine.known_states() if starts is None and sweeps is None else starts
+            machine = conditioned(machine, row.to(machine.weight))
+        v = independent_draws(machine, share, sweeps, progress, tempering, starts)
     v = ranks.join(v)[:count]
-    v = v if row is None else torch.where(row.isnan(), v, row)
-    return model.decode(v) if isinstance(model, RBM) else v
+    if not (isinstance(model, RBM) and model.schema):
+        return v if row is None else row.to(v).where(~row.isnan(), v)
+    return model.decode(v if row is None else row.where(~row.isnan(), v.double()))
 
 
 def _given_row(model: RBM | RBMDistribution, given: Any, machine: Machine) -> Tensor:
+    schema = model.schema if isinstance(model, RBM) else None
     if isinstance(given, Mapping):
-        schema = model.schema if isinstance(model, RBM) else None
         row = [float("nan")] * machine.visible.size
         for key, value in given.items():
             unit = unit_of(model, key)
             row[unit] = schema.columns[unit].encode_one(value) if schema else float(value)
         given = row
-    values = values_of(model, given, Allow(missing=True), "given")
+    elif is_frame(given) and schema:
+        given = schema.encode(given)
+    # In float64, so that a table gets the given cells back as they came.
+    layer = machine.visible.map(Tensor.double)
+    values = as_values(given, layer, Allow(missing=True), "given", schema.names if schema else ())
     if values.numel() != machine.visible.size:
         raise ValueError(
             "given must be one row. For a different condition on each row, use impute(..., draw=True)."
@@ -172,6 +178,7 @@ def _given_row(model: RBM | RBMDistribution, given: Any, machine: Machine) -> Te
     return values.flatten()
 
 
+@ordinary_torch()
 def log_partition(
     model: RBM | RBMDistribution, method: PartitionMethod = "auto", *, data: Any = None, progress: bool = True
 ) -> Estimate:
@@ -192,6 +199,7 @@ def log_partition(
     )
 
 
+@ordinary_torch()
 def log_likelihood(
     model: RBM | RBMDistribution | DBN,
     data: Any,
@@ -219,6 +227,7 @@ def log_likelihood(
     return score - estimate_log_partition(machine, method, rows, progress)
 
 
+@ordinary_torch()
 def pseudo_log_likelihood(model: RBM | RBMDistribution, data: Any) -> float:
     r"""The mean over the rows of $\sum_i \log p(v_i \mid v_{-i})$, exactly, for discrete visible units.
 

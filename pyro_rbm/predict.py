@@ -7,12 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._util.distributed import local
 from ._util.memory import require_memory
 from ._util.modes import ordinary_torch
 from ._util.progress import progress_bar
-from ._util.randomness import seeded
-from .core.cache import once_per_machine
 from .core.machine import Machine
 from .data.arrays import ANYTHING, as_values, check_values, describe, is_frame, is_sparse
 from .data.rows import Rows
@@ -23,8 +20,8 @@ from .models.rbm import RBM, rows_of, single_machine, unit_of
 from .partition.draws import trusted_annealing
 from .partition.incomplete_rows import IncompleteRows, free_energies, sums_over_gaps
 from .partition.likelihood import unit_conditional
-from .sampling.imputation import by_annealing
 from .sampling.burn_in import NotConvergedError
+from .sampling.imputation import by_annealing
 from .sampling.regions import Regions
 
 _DRAWS = 64  # of a row's gaps at a time: fewer would miss unlikely completions, and understate the error

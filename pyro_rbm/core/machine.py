@@ -68,7 +68,7 @@ class Machine:
 
     def transposed(self) -> "Machine":
         """The same model with the layers' roles exchanged."""
-        return Machine(self.hidden, self.visible, self.weights.transposed())
+        return Machine(self.hidden, self.visible, self.weights.transposed(), self.landmarks)
 
     def tempered(self, temperature: float) -> "Machine":
         """The machine whose energy is this one's divided by `temperature`."""

@@ -24,7 +24,7 @@ def tiled(target: Target, count: int) -> tuple[Machine, Clamp]:
 
     machine = target.machine.detach()
     return (
-        Machine(machine.visible.map(tile), machine.hidden.map(tile), machine.weights),
+        Machine(machine.visible.map(tile), machine.hidden.map(tile), machine.weights, machine.landmarks),
         Clamp(*(None if mask is None else tile(mask) for mask in target.clamp)),
     )
 

@@ -1,5 +1,7 @@
 """Recognise a posterior that is exactly one RBM."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,7 @@ def flattened(machine: Machine, plates: torch.Size) -> Machine:
     """A batch of machines in the form that back ends take."""
     visible, hidden = (layer.map(lambda t: by_row(t, plates)) for layer in (machine.visible, machine.hidden))
     weight = by_row(machine.weight, plates, event_dim=machine.weight.ndim - len(machine.weights.batch_shape))
-    return Machine(visible, hidden, machine.weights.replace(weight))
+    return Machine(visible, hidden, machine.weights.replace(weight), machine.landmarks)
 
 
 def as_target(graph: ModelGraph) -> Target | None:
@@ -47,7 +49,7 @@ def as_target(graph: ModelGraph) -> Target | None:
         return None
     plates = visible.value.shape[:-1]
     machine = visible.fn.base.machine.map(lambda tensor: tensor.detach().clone())
-    machine = Machine(machine.visible, machine.hidden, flattened(machine, plates).weights)
+    machine = replace(machine, weights=flattened(machine, plates).weights)
     for layer in (
         visible,
         hidden,

@@ -19,10 +19,9 @@ from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow
 from ..data.rows import CHUNK, Rows
 from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
-from ..partition.estimate import Estimate
-from ..partition.exact import exact_draws, is_small
-from ..partition.normalizer import PartitionMethod, estimate_log_partition
 from ..partition.draws import independent_draws
+from ..partition.estimate import Estimate
+from ..partition.normalizer import PartitionMethod, estimate_log_partition
 from .module import Module
 from .network import network
 from .rbm import RBM

@@ -23,8 +23,8 @@ from ..core.weights import Dense
 from ..data.arrays import SOFT, STRICT, Allow, as_values
 from ..layers import Layer, LayerLike, as_layer
 from ..partition.ais import AIS, explore
-from ..partition.exact import exact_draws, exact_log_partition, is_small
 from ..partition.draws import independent_draws
+from ..partition.exact import exact_draws, exact_log_partition, is_small
 
 _structure_only = ContextVar("structure_only", default=False)
 

@@ -113,7 +113,10 @@ def _both_ways(
     draws, forward = anneal_regions(machine, regions, labels, betas, advance, _PIECES)
 
     shuffled = torch.randperm(len(regions.labels), device=labels.device)
-    by_region, turn = shuffled[regions.labels[shuffled].argsort(stable=True)], torch.arange(len(labels)).to(labels)
+    by_region, turn = (
+        shuffled[regions.labels[shuffled].argsort(stable=True)],
+        torch.arange(len(labels)).to(labels),
+    )
     v = regions.members[by_region[(sizes.cumsum(0) - sizes)[labels] + turn % sizes[labels]]]
     base = Base(*(fields[labels] for fields in regions.bases(machine)))
     start = v, machine.hidden.draw(machine.hidden_field(v))
@@ -122,7 +125,9 @@ def _both_ways(
 
     own = torch.stack([draws.log_weights + torch.bincount(labels).log()[labels], reverse.sum(1)], 1)
     own, terms, labels = (ranks.join(x).cpu() for x in (own, torch.stack([forward, reverse], 1), labels))
-    lengths = torch.stack([terms[labels == k].var(0).mean(0) for k in range(len(regions))]).mean(0).sqrt() + 1e-12
+    lengths = (
+        torch.stack([terms[labels == k].var(0).mean(0) for k in range(len(regions))]).mean(0).sqrt() + 1e-12
+    )
     return Annealing(
         regions,
         sweeps,
@@ -156,7 +161,10 @@ def explore(machine: Machine, data: Tensor | None, effort: AIS, progress: bool =
     runs, budget = effort.chains, effort.budget(machine)
     size = 96 * runs * sum(machine.weights.shape) * machine.weight.element_size() // ranks.size + 40 * budget
     require_memory(size, device, f"Annealing {runs:,} chains", "Use fewer chains or sweeps.")
-    with ranks.own_stream(device), progress_bar(None, "Annealing", "sweeps", progress and not ranks.rank) as bar:
+    with (
+        ranks.own_stream(device),
+        progress_bar(None, "Annealing", "sweeps", progress and not ranks.rank) as bar,
+    ):
 
         def run(regions: Regions, sweeps: int, before: Annealing | None = None) -> Annealing:
             regions = ranks.broadcast(regions.to("cpu")).to(device)

@@ -58,7 +58,9 @@ def _resampled_draws(machine: Machine, annealing: Annealing, count: int, progres
                 bar.update(sum(map(len, draws)) + int(len(size) * min(effective / wanted, 1)) - bar.n)
             order = torch.randperm(len(weights), device=weights.device)
             chosen = torch.cat([made.v for made in rounds])[order[systematic(weights[order], len(size))]]
-            draws.append(settled(machine, chosen, max(sweeps // 2, 32)))  # so that copies of one run part ways
+            draws.append(
+                settled(machine, chosen, max(sweeps // 2, 32))
+            )  # so that copies of one run part ways
     return torch.cat(draws)[torch.randperm(count, device=machine.weight.device)]
 
 

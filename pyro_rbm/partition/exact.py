@@ -29,9 +29,14 @@ def is_gaussian(machine: Machine) -> bool:
     return all(part.quadratic for layer in (machine.hidden, machine.visible) for part in layer.parts)
 
 
+def within(machine: Machine, most_terms: float) -> bool:
+    """Whether log Z and exact draws take no more work than an enumeration of so many terms."""
+    return terms(machine) <= most_terms or is_gaussian(machine)
+
+
 def is_small(machine: Machine) -> bool:
     """Whether log Z and exact draws take seconds at most."""
-    return fewest_states(machine) <= QUICK_STATES or terms(machine) <= QUICK_TERMS or is_gaussian(machine)
+    return fewest_states(machine) <= QUICK_STATES or within(machine, QUICK_TERMS)
 
 
 def require_enumerable(machine: Machine, remedy: str) -> None:

@@ -62,7 +62,10 @@ def anneal(
     chains, record = backends.start(machine, *start, clamp, base), Record(slope=True)
     log_weights = steps.new_zeros(chains.count, pieces)
     log_weights[:, 0] = steps[0] * backends.observe(machine, *start, base, record)["slope"]
-    stride, joints = max(_RECORDED // chains.count, 1), (1 + (len(betas) - 1) * k // pieces for k in range(pieces + 1))
+    stride, joints = (
+        max(_RECORDED // chains.count, 1),
+        (1 + (len(betas) - 1) * k // pieces for k in range(pieces + 1)),
+    )
     for piece, (first, stop) in enumerate(pairwise(joints)):
         for part in (slice(at, min(at + stride, stop)) for at in range(first, stop, stride)):
             slopes = chains.run(part.stop - part.start, betas[part, None], record, advance)["slope"]

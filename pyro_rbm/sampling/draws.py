@@ -90,7 +90,12 @@ def untested_draws(
 
 
 def _ends(
-    machine: Machine, count: int, sweeps: int, path: Path | None, starts: Callable[[int], Tensor], progress: bool
+    machine: Machine,
+    count: int,
+    sweeps: int,
+    path: Path | None,
+    starts: Callable[[int], Tensor],
+    progress: bool,
 ) -> Tensor:
     draws = machine.weight.new_empty(count, machine.visible.size)
     batches = draws.split(max(_BATCH // (sum(machine.weights.shape) * (len(path.betas) if path else 1)), 1))

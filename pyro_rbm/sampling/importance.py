@@ -50,6 +50,13 @@ class WeightedDraws:
         return self.log_weights.softmax(0).to(self.v.dtype)
 
     @property
+    def error(self) -> float:
+        """The standard error of `log_partition`, from the weights' variance within each region."""
+        weights, counts = self.log_weights.softmax(0), torch.bincount(self.labels)
+        means = torch.zeros_like(counts).double().index_add_(0, self.labels, weights) / counts.clamp(min=1)
+        return float((weights - means[self.labels]).norm()) if self.spread else 0.0
+
+    @property
     def effective(self) -> float:
         """The number of independent draws that these are worth."""
         return float(1 / self.log_weights.softmax(0).square().sum())

@@ -67,7 +67,9 @@ class Regions:
         """For each region, independent units with the means of its members."""
         h = machine.hidden.mean(machine.hidden_field(self.members))
         # The visible means are averaged over p(v | h) too, so that a few members are enough.
-        v = machine.visible.mean(machine.visible_field(machine.hidden.draw(machine.hidden_field(self.members))))
+        v = machine.visible.mean(
+            machine.visible_field(machine.hidden.draw(machine.hidden_field(self.members)))
+        )
         average = one_hot(self.labels).T.to(v)
         average /= average.sum(1, keepdim=True)
         return base_matching(machine, average @ v, average @ h)

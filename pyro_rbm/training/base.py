@@ -70,6 +70,8 @@ class TrainingData:
     moments: Moments
     sample: Tensor  # about a thousand rows, the same throughout, which may have missing units
     validation: Rows | None = None
+    seed: int = 0  # of the order of the batches
+    initialized: bool = True  # whether the model had been given parameters before this run
 
 
 class RBMTrainer(BaseTrainer):

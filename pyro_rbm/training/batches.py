@@ -59,6 +59,12 @@ class Batches(ABC):
         epochs = (self.epoch(derive(seed, 1, epoch)) for epoch in count(first // self.per_epoch))
         return islice(chain.from_iterable(epochs), first % self.per_epoch, None)
 
+    def head(self, seed: int, rows: int) -> Tensor:
+        """About so many rows from the first batches, or all of this rank's if there are fewer."""
+        return torch.cat(
+            [v for v, _ in islice(self.stream(seed), min(self.per_epoch, rows // self.size + 1))]
+        )
+
 
 def batches_for(rbm: RBM, data: Any, options: FitOptions, ranks: Ranks) -> Batches:
     """The batches of anything that `fit` takes as data."""

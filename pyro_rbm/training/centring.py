@@ -15,6 +15,7 @@ from .moments import Moments
 from .positive import Samples
 
 OFFSET_RATE = 0.01  # how fast lambda follows the hidden means: a higher rate lags less, and is noisier
+_PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed; at 1 it has no density
 Tensors = dict[str, Tensor]
 
 
@@ -111,9 +112,20 @@ class Centred:
                 if not self.tensors[key].isfinite().all():
                     raise ValueError(f"{name} lies on the edge of its constraint. Start it strictly inside.")
 
+        coupling = machine.gaussian_coupling()
+        self.largest_coupling = None if coupling is None else max(_PROPER, float(coupling))
+
         # A floor does not lift a parameter that starts below it.
         floors = {f"visible_{name}": low for name, low in moments.independent.floors().items()}
         self.floors = {k: low.minimum(machine.tensors()[k]) for k, low in floors.items() if k in self.tensors}
+
+    def state(self) -> Tensors:
+        """The tensors that change during training."""
+        return {**self.tensors, "hidden_offset": self.hidden_offset}
+
+    def restore(self, state: Tensors) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
 
     # From coordinates to the model
 
@@ -203,8 +215,7 @@ class Centred:
                 h[: len(observed)] = torch.where(observed.isnan(), h[: len(observed)], observed)
 
         def energy(leaves: Tensors) -> list[Tensor]:
-            layer = self.anchor("visible", leaves)
-            total = layer.energy(v) - ((layer.statistic(v) - self.visible_offset(leaves)) * downward).sum(-1)
+            total = self._visible_energy(leaves, v, downward)
             if self.learned["hidden"]:
                 layer = self.anchor("hidden", leaves)
                 total = (
@@ -214,6 +225,24 @@ class Centred:
 
         names = [f"{side}_{name}" for side, names in self.learned.items() for name in names]
         return _pulled_back(energy, {name: coordinates[name] for name in names}, [signs])
+
+    def row_gradients(self, machine: Machine, coordinates: Tensors, v: Tensor, h: Tensor) -> Tensors:
+        """The gradient of each row's -F in all coordinates but the weight. `h` holds the rows' hidden means."""
+        gradients = {
+            "visible": machine.visible.statistic(v) - self.visible_offset(coordinates),
+            "hidden": h - self.hidden_offset,
+        }
+        if names := [f"visible_{name}" for name in self.learned["visible"]]:
+            downward = coordinates["visible"] + machine.weights.downward(gradients["hidden"])
+            own = {name: coordinates[name].expand(len(v), -1) for name in names}  # a copy for each row
+            gradients |= _pulled_back(
+                lambda x: [self._visible_energy(x, v, downward)], own, [-torch.ones_like(v[:, 0])]
+            )
+        return gradients
+
+    def _visible_energy(self, leaves: Tensors, v: Tensor, downward: Tensor) -> Tensor:
+        layer = self.anchor("visible", leaves)
+        return layer.energy(v) - ((layer.statistic(v) - self.visible_offset(leaves)) * downward).sum(-1)
 
     def set_gradients(self, gradients: Tensors) -> None:
         """Give each of `tensors` its `.grad`, from gradients in `coordinates`, by the chain rule."""
@@ -234,6 +263,19 @@ class Centred:
             shift = OFFSET_RATE * (hidden_mean - self.hidden_offset)
             self.tensors["visible"] += self._weights.replace(self.coordinates()["weight"]).downward(shift)
             self.hidden_offset += shift
+
+    def constrained_weight(self) -> Tensor | None:
+        """A copy of the weight if it has a constraint, which scaling it down could break."""
+        return self.tensors["weight"].clone() if "weight" in self._transforms else None
+
+    def keep_proper(self, before: Tensor | None = None) -> None:
+        """Return to the models that have a density, by scaling the weight down or setting it to what it was `before`."""
+        self.apply_floors()
+        weight = self.tensors.get("weight")
+        if self.largest_coupling is not None and weight is not None and weight.isfinite().all():
+            excess = float(self.machine().gaussian_coupling() or 0) / self.largest_coupling
+            if excess > 1:
+                weight.copy_(weight / excess if before is None else before)
 
     def apply_floors(self) -> None:
         for name, floor in self.floors.items():

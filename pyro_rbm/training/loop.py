@@ -19,9 +19,11 @@ from .base import BaseTrainer, RBMTrainer, TrainingData, require_no_priors
 from .batches import Batches, batches_for, digest
 from .centring import initial_machine
 from .checkpoint import Checkpoint, Progress
+from .equilibrium.trainer import EquilibriumTrainer, with_default_method
 from .fused import FusedTrainer
 from .graph import graphed
 from .history import History
+from .negative import Equilibrium
 from .options import FitOptions
 from .trainer import Trainer
 
@@ -118,6 +120,8 @@ def trainer_for(
     rbm: RBM, machine: Machine, data: TrainingData, options: FitOptions, ranks: Ranks
 ) -> RBMTrainer:
     """The trainer that completed options ask for, at `machine`."""
+    if isinstance(options.method, Equilibrium):
+        return EquilibriumTrainer(rbm, machine, data, options, ranks)
     if FusedTrainer.covers(rbm, machine, data.batches.size, options, ranks):
         return FusedTrainer(rbm, machine, data, options, ranks)
     trainer = Trainer(rbm, machine, data, options, ranks)
@@ -131,6 +135,7 @@ def trainer_for(
 def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
     """What `fit` does with an RBM."""
     require_no_priors(rbm)
+    options = with_default_method(rbm, options)
     ranks, machine = Ranks.for_training(), rbm.machine()
     progress, device = Progress(ranks.broadcast(new_seed())), machine.weight.device
     checkpoint = None if options.checkpoint is None else Checkpoint(options.checkpoint, ranks)
@@ -165,10 +170,13 @@ def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
     if not initialized:
         machine = initial_machine(rbm, machine, moments, options.sparsity)
     with seeded(derive(progress.seed, 0, 0, ranks.rank), device):
-        count = min(batches.per_epoch, options.updates or 0, _SAMPLE_ROWS // batches.size + 1)
-        sample = torch.cat([v for v, _ in islice(batches.stream(progress.seed), count)])
+        sample = batches.head(progress.seed, min(_SAMPLE_ROWS, (options.updates or 0) * batches.size))
         trainer = trainer_for(
-            rbm, machine, TrainingData(batches, moments, sample, validation), options, ranks
+            rbm,
+            machine,
+            TrainingData(batches, moments, sample, validation, progress.seed, initialized),
+            options,
+            ranks,
         )
     if not all(map(torch.equal, machine.tensors().values(), rbm.machine().tensors().values())):
         rbm.assign(machine)

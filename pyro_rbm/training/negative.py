@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,14 @@ from torch import Tensor
 from .. import backends
 from .._util.checks import positive_count
 from .._util.memory import require_memory
-from ..backends import Base, Chains
+from ..backends import NO_CLAMP, Base, Chains
 from ..core.machine import Machine
-from ..partition.exact import fresh_draws, is_gaussian, terms
+from ..partition.exact import fresh_draws, within
 from ..sampling.annealing import base_from
-from ..sampling.regions import resampled_draws
+from ..sampling.importance import systematic, weighted_draws
+from ..sampling.regions import find_regions
+from ..sampling.starts import from_rows
+from ..sampling.tempered_chains import Path, TemperedChains
 from ..sampling.tempering import Ladder
 from .positive import Samples
 
@@ -118,11 +121,11 @@ class PCD(NegativePhase):
 
 @dataclass(frozen=True)
 class Redrawn(PCD):
-    """Persistent chains that are replaced by fresh draws every `every` updates. This is the default.
+    """Persistent chains that are replaced by fresh draws every `every` updates.
 
     Chains that have stopped crossing between modes tell training nothing about the modes' weights, which then
     drift by tens of nats or far more. Fresh draws weigh the modes rightly. They are exact if the model is small.
-    Otherwise they are annealed from each cluster of the data and resampled, in at most 800 sweeps. If those draws
+    Otherwise they are annealed from each of its regions and resampled, in at most 800 sweeps. If those draws
     are poor, and the chains are not surely in the wrong modes, the chains carry on and the next attempt waits longer.
     """
 
@@ -146,10 +149,15 @@ class Redrawn(PCD):
         if update < int(state["due"]):
             return
         model, count, sweeps = machine(), len(state["v"]), int(state["sweeps"])
-        if terms(model) <= _EXACT_TERMS or is_gaussian(model):
+        if within(model, _EXACT_TERMS):
             v, spread, surplus = fresh_draws(model, count), 0.0, 0.0
         else:
-            v, spread, surplus = resampled_draws(model, data(), state["v"], sweeps)
+            regions = find_regions(model, from_rows(data(), 256), state["v"][:256])
+            draws = weighted_draws(model, regions, 128, sweeps)
+            v, spread = draws.v[systematic(draws.weights, count)], draws.spread
+            # The log of the largest ratio of a region's share of the chains to its probability.
+            occupied = regions.totals(regions.of(model, state["v"]))
+            surplus = float((occupied / regions.totals(draws.labels, draws.weights)).nan_to_num().log().max())
         works = spread <= _WORST_SPREAD or surplus > 3 * spread
         if works:
             state["v"].copy_(v)
@@ -160,6 +168,29 @@ class Redrawn(PCD):
             self.every if works else min(2 * int(state["wait"]), max(4 * self.every, update // 16))
         )
         state["due"].fill_(update + int(state["wait"]))
+
+
+@dataclass(frozen=True)
+class Equilibrium:
+    """The default method: chains whose modes are weighed by annealing, and natural gradient steps.
+
+    It chooses the weight decay, keeps a running log Z, stops when the model no longer improves, and checks the
+    weights of the model's modes against the data.
+
+    Attributes:
+        k: The sweeps in an update.
+        chains: How many. A model with many modes gets up to twice as many.
+    """
+
+    k: int = 10
+    chains: int = 128
+
+    def __post_init__(self) -> None:
+        positive_count(self.k, "k")
+        if positive_count(self.chains, "chains", 8) > 2048:
+            raise ValueError(
+                "Equilibrium takes at most 2,048 chains, since its step is cubic in them. Raise k instead."
+            )
 
 
 @dataclass(frozen=True)
@@ -191,29 +222,21 @@ class Tempered(PCD):
         v = super().begin(machine, chains)["v"]
         ladder = Ladder.new(torch.linspace(0, 1, self.rungs).to(v), len(v))
         base = base_from(machine, v)
-        return {"v": v.repeat_interleave(self.rungs, 0), **_tensors(ladder), **_naturals(machine, base)}
+        return {"v": v.repeat_interleave(self.rungs, 0), **ladder.state_dict(), **_naturals(machine, base)}
 
     def sample(self, machine: Machine, data: Tensor, state: State) -> Samples:
-        saved: Any = {
-            name: x if x.ndim else int(x) for name, x in state.items() if name in Ladder.__annotations__
-        }
-        ladder = Ladder(**saved)
+        ladder = Ladder.from_state_dict(state)
         for name, natural in _naturals(machine, base_from(machine, data)).items():
             state[name].lerp_(natural, 0.05)
         base = Base(
             state["hot_visible"] - machine.visible.natural, state["hot_hidden"] - machine.hidden.natural
         )
-        chains = backends.start(machine, state["v"], base=base)
-        for _ in range(self.k):
-            ladder.step(chains)
+        chains = TemperedChains(machine, state["v"], None, NO_CLAMP, Path(base, ladder.betas), ladder=ladder)
+        chains.run(self.k)
         if ladder.rounds >= 100 * self.k:
             ladder.tune()
-        state.update(v=chains.state()[0], **_tensors(ladder))
-        return Samples(state["v"][ladder.coldest], machine.hidden.mean(chains.hidden_field()[ladder.coldest]))
-
-
-def _tensors(ladder: Ladder) -> State:
-    return {name: torch.as_tensor(value) for name, value in vars(ladder).items()}
+        state.update(v=chains.rungs.state()[0], **ladder.state_dict())
+        return _samples(chains)
 
 
 def _naturals(machine: Machine, base: Base) -> State:

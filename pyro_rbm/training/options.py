@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .._util.checks import positive_count
 from ..core.machine import Machine
 from ..data.arrays import is_frame
-from .negative import NegativePhase, Redrawn
+from .negative import Equilibrium, NegativePhase, Redrawn
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,9 @@ class FitOptions:
     """The keyword arguments of `fit`. None means that it is chosen from the model and the data.
 
     Attributes:
-        method: The negative phase: `CD(k)`, `PCD(k)`, `Tempered(...)` or `Redrawn(...)`.
-        epochs: The passes over the data.
+        method: `Equilibrium()`, or a negative phase for plain gradient steps: `CD(k)`, `PCD(k)`, `Tempered(...)` or
+            `Redrawn(...)`. The default is the first, or the last if an option or the model needs plain steps.
+        epochs: The passes over the data. Without a budget, `Equilibrium` runs until it has converged.
         updates: The budget in updates, instead of `epochs`.
         batch_size: The rows in an update, over all ranks. A `DataLoader` has its own.
         learning_rate: The rate at the start. With your own `optimizer`, the default is that optimiser's.
@@ -44,7 +45,7 @@ class FitOptions:
         progress: Whether to show a progress bar.
     """
 
-    method: NegativePhase | None = None
+    method: Equilibrium | NegativePhase | None = None
     epochs: int | None = None
     updates: int | None = None
     batch_size: int = 100
@@ -62,10 +63,11 @@ class FitOptions:
     callbacks: Sequence[Callable[..., Any]] = ()
     checkpoint: str | os.PathLike[str] | None = None
     progress: bool = True
+    open_ended: bool = field(default=False, repr=False, kw_only=True)
 
     @staticmethod
     def of(given: dict[str, Any]) -> "FitOptions":
-        names = [field.name for field in fields(FitOptions)]
+        names = [field.name for field in fields(FitOptions) if field.repr]
         for name in given.keys() - set(names):
             close = get_close_matches({"lr": "learning_rate", "k": "method"}.get(name, name), names, 1)
             raise TypeError(
@@ -85,9 +87,9 @@ class FitOptions:
                 )
         if self.epochs and self.updates:
             raise ValueError("Give the budget as epochs or as updates, not both.")
-        if not isinstance(self.method, NegativePhase | None):
+        if not isinstance(self.method, Equilibrium | NegativePhase | None):
             raise TypeError(
-                f"method must be CD(k), PCD(k), Tempered(...) or Redrawn(...), not {self.method!r}."
+                f"method must be Equilibrium(), CD(k), PCD(k), Tempered(...) or Redrawn(...), not {self.method!r}."
             )
         if not callable(self.schedule) and self.schedule not in ("linear", "constant"):
             raise ValueError(f"schedule must be 'linear', 'constant' or a function, not {self.schedule!r}.")
@@ -129,12 +131,12 @@ class FitOptions:
 
     def completed(self, machine: Machine, rows: float, updates_per_epoch: int) -> "FitOptions":
         """These options with the recipe's choices for whatever is None, and the budget in updates."""
-        affordable = max(int(2.4e10 / machine.weight.numel()), 5000)
-        updates = (
-            self.updates
-            or (self.epochs or 0) * updates_per_epoch
-            or min(max(int(1.2 * rows), 4000), 60_000, affordable)
-        )
+        given, size = self.updates or (self.epochs or 0) * updates_per_epoch, machine.weight.numel()
+        if isinstance(self.method, Equilibrium):
+            updates = given or min(max(int(0.6 * rows), 4000), 30_000, max(int(5e9 / size), 2000))
+            rate = 0.7 if self.learning_rate is None else self.learning_rate
+            return replace(self, epochs=None, updates=updates, learning_rate=rate, open_ended=not given)
+        updates = given or min(max(int(1.2 * rows), 4000), 60_000, max(int(2.4e10 / size), 5000))
         # Adam moves all of a unit's weights at once, and Gaussian inputs are dense, so many of them need a low rate.
         # A long run needs no haste, and a high rate would only strand it in a worse local maximum.
         real = len(machine.visible.continuous_rows)

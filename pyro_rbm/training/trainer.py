@@ -12,10 +12,9 @@ from .base import RBMTrainer, TrainingData, group, prefixed
 from .batches import Batch
 from .centring import Centred
 from .gradient import averages, likelihood_gradient
+from .negative import NegativePhase
 from .options import FitOptions
 from .positive import PositivePhase, RowsWithGaps, Samples
-
-_PROPER = 0.99  # the largest coupling that a Gaussian-Gaussian model is allowed; at 1 it has no density
 
 
 class Trainer(RBMTrainer):
@@ -31,12 +30,14 @@ class Trainer(RBMTrainer):
         self, rbm: RBM, machine: Machine, data: TrainingData, options: FitOptions, ranks: Ranks
     ) -> None:
         super().__init__(rbm, data, options, ranks)
-        assert options.method is not None
+        if not isinstance(options.method, NegativePhase):
+            raise ValueError(
+                "Only fit can use Equilibrium. Leave method out, or pass CD(k), PCD(k) or Redrawn(k)."
+            )
         self.positive = RowsWithGaps(data.moments.independent) if data.moments.missing else PositivePhase()
         self.negative, self.chains = options.method, options.method.begin(machine, data.batches.size)
         self.parameters = Centred(rbm, machine, data.moments, options.centring, options.hidden is not None)
-        self.backend, coupling = backends.choose(machine), machine.gaussian_coupling()
-        self.largest_coupling = None if coupling is None else max(_PROPER, float(coupling))
+        self.backend = backends.choose(machine)
 
         # An optimiser refuses an empty list, which a model that is frozen all over would give it.
         device, tensors = machine.weight.device, list(self.parameters.tensors.values()) or [torch.zeros(1)]
@@ -55,7 +56,7 @@ class Trainer(RBMTrainer):
             and self.negative.capturable
             and options.optimizer is None
             and ranks.size == 1
-            and coupling is None
+            and self.parameters.largest_coupling is None
             and not self.parameters.restricted
         )
 
@@ -103,23 +104,14 @@ class Trainer(RBMTrainer):
         self.ranks.average([*gradients.values(), activity])
         if parameters.tensors:
             parameters.set_gradients(gradients)
-            self._descend()
+            before = parameters.constrained_weight()
+            self.optimizer.step()
+            parameters.keep_proper(before)
         parameters.follow(activity)
         self.fantasies = model.v
 
-    def _descend(self) -> None:
-        """The optimiser's step, kept among the models that have a density."""
-        weight = self.parameters.tensors.get("weight")
-        before = weight.clone() if weight is not None and "weight" in self.parameters.restricted else None
-        self.optimizer.step()
-        self.parameters.apply_floors()
-        if self.largest_coupling is not None and weight is not None and weight.isfinite().all():
-            excess = float(self.machine().gaussian_coupling() or 0) / self.largest_coupling
-            if excess > 1:  # scaling could break a constraint, so a constrained weight takes its step back
-                weight.copy_(weight / excess if before is None else before)
-
     def state(self) -> dict[str, Tensor]:
-        state = prefixed("parameters", self._in_place()) | prefixed("chains", self.chains)
+        state = prefixed("parameters", self.parameters.state()) | prefixed("chains", self.chains)
         for number, entries in self.optimizer.state_dict()["state"].items():
             for name, value in entries.items():
                 if isinstance(value, Tensor):
@@ -129,13 +121,9 @@ class Trainer(RBMTrainer):
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for name, value in group("parameters", state).items():
-            self._in_place()[name].copy_(value)
+        self.parameters.restore(group("parameters", state))
         for name, value in group("chains", state).items():
             self.chains[name] = value.to(self.chains[name].device)
         flat = group("optimizer", state) | {name: x.tolist() for name, x in group("numbers", state).items()}
         entries = {number: group(str(number), flat) for number in range(len(self.parameters.tensors))}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": entries})
-
-    def _in_place(self) -> dict[str, Tensor]:
-        return {**self.parameters.tensors, "hidden_offset": self.parameters.hidden_offset}

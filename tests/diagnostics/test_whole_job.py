@@ -18,7 +18,7 @@ from pyro_rbm import (
     plots,
     to_arviz,
 )
-from pyro_rbm.sampling.draws import gibbs_draws
+from pyro_rbm.partition.draws import independent_draws
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -35,7 +35,7 @@ def test_everything_follows_the_models_device(device):
         plt.close(figure)
     assert not diagnose(finished(hard)).converged
     assert diagnose(finished(ParallelTempering(hard), 200, 200)).converged
-    assert abs(gibbs_draws(hard.machine(), 400, tempering=True).mean() - 0.5) < 0.1
+    assert abs(independent_draws(hard.machine(), 400, tempering=True).mean() - 0.5) < 0.1
     assert coupling_bound(easy, [0] * 6, lag=50).mixing_time() >= exact_mixing(easy).mixing_time([0] * 6) - 1
 
 

@@ -123,7 +123,7 @@ def test_parameters_that_the_model_creates_are_constants():
 
 
 def test_setup_pays_for_no_burn_in_and_no_annealing(monkeypatch):
-    for name in ("gibbs_draws", "annealed_log_partition"):
+    for name in ("independent_draws", "explore"):
         monkeypatch.setattr(distribution, name, lambda *args, **kwargs: pytest.fail("expensive"))
     rbm = RBM(100, 80)
     assert stock(rbm).get_samples()["v"].shape == (20, 100)

@@ -134,8 +134,8 @@ def test_an_rbm_is_a_submodule_and_takes_priors():
 
 
 def test_render_model_pays_for_no_burn_in_and_no_annealing(monkeypatch):
-    monkeypatch.setattr(distribution, "gibbs_draws", None)
-    monkeypatch.setattr(distribution, "annealed_log_partition", None)
+    monkeypatch.setattr(distribution, "independent_draws", None)
+    monkeypatch.setattr(distribution, "explore", None)
     rbm = RBM(784, 500)
     assert "v -> h" in pyro.render_model(rbm).source
     assert "cluster_data" in pyro.render_model(rbm, (torch.zeros(5, 784),), render_params=True).source
@@ -144,8 +144,8 @@ def test_render_model_pays_for_no_burn_in_and_no_annealing(monkeypatch):
 def test_a_large_log_prob_is_normalised_once_and_has_no_gradient(monkeypatch):
     pieces = [random_rbm(5, 5, seed=10 + seed) for seed in range(8)]
     rbm, v, runs = side_by_side(pieces), torch.rand(3, 40).round(), []
-    anneal = distribution.annealed_log_partition
-    monkeypatch.setattr(distribution, "annealed_log_partition", lambda *a: runs.append(1) or anneal(*a))
+    anneal = distribution.explore
+    monkeypatch.setattr(distribution, "explore", lambda *a: runs.append(1) or anneal(*a))
     expected = sum(piece.distribution().log_prob(part) for piece, part in zip(pieces, v.split(5, 1)))
     for _ in range(2):
         log_prob = rbm.distribution().log_prob(v)

@@ -53,7 +53,7 @@ def test_a_mode_of_negligible_mass_holds_no_chain(mass, on):
     mcmc = finished(rbm, 100, 50, 128)
     assert (mcmc.get_samples()["h"][:, 0] == on).all()
     assert diagnose(mcmc).converged
-    assert (switched_on(rbm.machine().detach(), draws.gibbs_draws(rbm.machine(), 50)) == on).all()
+    assert (switched_on(rbm.machine().detach(), draws.independent_draws(rbm.machine(), 50)) == on).all()
 
 
 def test_an_unfinished_search_does_not_gather_the_chains_in_a_wrong_mode():

@@ -6,16 +6,16 @@ from oracle import SIGNIFICANCE, Truth, p_value, random_rbm
 
 from pyro_rbm import RBM, NotConvergedError, backends, sample
 from pyro_rbm.backends import Clamp
+from pyro_rbm.partition.draws import independent_draws
 from pyro_rbm.sampling import draws
 from pyro_rbm.sampling.burn_in import settle
-from pyro_rbm.sampling.draws import gibbs_draws
 from pyro_rbm.sampling.starts import dispersed
 
 
 def test_tested_draws_follow_the_model_where_a_few_sweeps_do_not():
     rbm = two_modes(1.6, tilt=0.3)
     truth = Truth(rbm)
-    tested, hasty = (gibbs_draws(rbm.machine(), 3000, sweeps) for sweeps in (None, 10))
+    tested, hasty = (independent_draws(rbm.machine(), 3000, sweeps) for sweeps in (None, 10))
     assert p_value(tested, truth.v, truth.p_v) > SIGNIFICANCE > p_value(hasty, truth.v, truth.p_v)
 
 
@@ -24,7 +24,7 @@ def test_single_draws_are_independent_and_repeatable():
     truth, runs = Truth(rbm), []
     for _ in range(2):  # the first pays for the test, and the second does not
         pyro.set_rng_seed(3)
-        runs.append(torch.cat([gibbs_draws(rbm.machine(), 1) for _ in range(400)]))
+        runs.append(torch.cat([independent_draws(rbm.machine(), 1) for _ in range(400)]))
     assert torch.equal(*runs)
     assert p_value(runs[0], truth.v, truth.p_v) > SIGNIFICANCE
 
@@ -36,7 +36,7 @@ def test_a_large_model_that_does_not_mix_raises_and_names_the_ways_out(monkeypat
         with pytest.raises(NotConvergedError, match=r"1,024 sweeps.*tempering=True.*sweeps="):
             call()
     assert sample(rbm, 3, sweeps=5).shape == (3, 41)
-    on = gibbs_draws(rbm.machine(), 200, tempering=True).mean(1) > 0.5
+    on = independent_draws(rbm.machine(), 200, tempering=True).mean(1) > 0.5
     assert abs(on.sum() - 100) < 4 * 200**0.5 / 2
 
 
@@ -46,12 +46,12 @@ def test_an_easy_large_model_passes_within_a_small_budget(monkeypatch):
 
 
 def test_explicit_sweeps_start_from_the_data():
-    assert gibbs_draws(two_modes(20).machine(), 9, sweeps=1, data=torch.ones(2, 6)).all()
+    assert independent_draws(two_modes(20).machine(), 9, sweeps=1, data=torch.ones(2, 6)).all()
 
 
 def test_too_many_draws_are_refused():
     with pytest.raises(MemoryError, match="fewer"):
-        gibbs_draws(RBM(784, 500).machine(), 10**11)
+        independent_draws(RBM(784, 500).machine(), 10**11)
 
 
 @pytest.mark.parametrize("hidden", ["bernoulli", "gaussian"])

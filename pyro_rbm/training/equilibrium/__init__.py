@@ -1,0 +1,1 @@
+"""The default way to train: natural gradients, and chains whose modes are weighed by annealing."""
