@@ -19,7 +19,7 @@ CLOSE = 0.05  # the distance from equilibrium at which burn-in ends
 _SEED = 0x9E3779B9
 _FIRST_STRETCH = 16  # steps before the first test; fewer would waste tests that cannot pass
 _POINTS = 64  # recorded in each stretch; more would cost memory and show no slower mode
-_KOLMOGOROV = 2.2  # the critical value of that statistic at one in 10,000
+_KOLMOGOROV = 2.2  # the critical value of Kolmogorov's statistic at one in 10,000
 _ISOLATED = 2.7  # and at one in a million, for a gap that follows none, since the true distance never rises
 _QUANTILES = 15  # at which two distribution functions are compared
 _HELD = 2**20  # draws of one series that enter the estimate
@@ -80,9 +80,8 @@ def settle(
             every = max(sweeps // _POINTS, 1)
             series = monitored.series(chains.run(sweeps, record=monitored.record(every)))
             bar.update(sweeps)
-            return (
-                torch.stack(list(series.values()), -1).unflatten(0, (copies, rows)).transpose(1, 2).flatten(2)
-            )
+            by_row = torch.stack(list(series.values()), -1).unflatten(0, (copies, rows))
+            return by_row.transpose(1, 2).flatten(2)
 
         return until_converged(advance, torch.arange(copies) // group, budget)
 

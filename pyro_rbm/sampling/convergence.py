@@ -5,7 +5,6 @@ and too large to be noise, so that neither very few nor very many chains raise f
 """
 
 import math
-from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -21,9 +20,7 @@ _NEGLIGIBLE_MEMORY = 0.01  # share of the variance below which that correlation 
 _DRIFT_LIMIT = 0.05  # standard deviations
 _FALSE_ALARM = 0.003  # of each check, over all its series
 _MANY_CHAINS = 16  # from which the spread between chains is a usable measure of noise
-_BLOCKS = (
-    8  # in each of which an outlying chain must stand out; fewer would blame a passing visit to a rare mode
-)
+_BLOCKS = 8  # an outlying chain must stand out in each; fewer would blame a passing visit to a rare mode
 _SPECTRUM = 2**22  # numbers that enter the autocorrelation
 
 
@@ -91,9 +88,8 @@ def nested(series: Tensor, superchains: Tensor) -> NestedRhat:
 
     centres = average(means)
     scatter = average((means - centres[superchains]).square()) * sizes
-    within = average((series - means[:, None].to(series)).square().sum(1).double()) / max(
-        series.shape[1] - 1, 1
-    )
+    squares = (series - means[:, None].to(series)).square().sum(1).double()
+    within = average(squares) / max(series.shape[1] - 1, 1)
     rhat = (1 + centres.var(0) / (scatter / (sizes - 1).clamp(min=1) + within).mean(0)).sqrt()
 
     # One-way analysis of variance, with Paulson's normal approximation to its F ratio.
@@ -119,16 +115,13 @@ def _outlying(scores: Tensor) -> Tensor:
     return ((blocks.amin(0) > limit) | (blocks.amax(0) < -limit)).any(0)
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(NamedTuple):
     """What the test measured. Every tensor has one entry for each series."""
 
     nested_rhat: Tensor  # NaN without superchains
-    memory: Tensor  # the covariance of a chain's first and last quarter, over the series' variance
-    persistence: Tensor  # their correlation, which is near 1 if chains sit apart in any way at all
+    persistence: Tensor  # the correlation of chains' first and last quarters: near 1 if they sit apart at all
     drift: Tensor  # from the first quarter to the last half, in standard deviations
     time: Tensor  # the integrated autocorrelation time, in draws
-    relaxation: Tensor
     failures: dict[str, Tensor]  # for each check, the series that fail it
 
     @property
@@ -150,8 +143,7 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
     """
     chains, draws, count = series.shape
     scores, critical = standardized(series), critical_value(count)
-    time, relaxation = correlation_times(scores)
-    quarter = draws // 4
+    time, quarter = correlation_times(scores)[0], draws // 4
     first, last = scores[:, :quarter].mean(1), scores[:, -quarter:].mean(1)
 
     change = scores[:, -2 * quarter :].mean(1) - first
@@ -163,7 +155,7 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
         noise = critical * (1.5 * time / (quarter * chains)).sqrt()
 
     first, last = first - first.mean(0), last - last.mean(0)
-    memory = (first * last).mean(0)
+    memory = (first * last).mean(0)  # as a share of the series' variance
     persistence = (memory / (first.square().mean(0) * last.square().mean(0)).sqrt()).nan_to_num(0, 0, 0)
     # Fisher's transformation, with two degrees of freedom fewer to be safe for few chains.
     deviate = persistence.clamp(max=0.9999).atanh() * math.sqrt(max(chains - 5, 0))
@@ -179,4 +171,4 @@ def examine(series: Tensor, superchains: Tensor) -> Findings:
         "drift": drift.abs() > noise.clamp(min=_DRIFT_LIMIT),
         "effective": chains * draws / time < FEWEST_EFFECTIVE,
     }
-    return Findings(groups.rhat, memory, persistence, drift, time, relaxation, failures)
+    return Findings(groups.rhat, persistence, drift, time, failures)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import backends
 from .._util.modes import ordinary_torch
-from ..backends import Base, Clamp
+from ..backends import Clamp
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
 from .annealing import anneal_from, no_base
@@ -26,17 +26,13 @@ _SEARCHED_ROWS = 16  # the most rows of a plate that each get a search, whose co
 _HELD = 2**22  # units of the starts that are checked for traps at once
 
 
-def _visible_given(machine: Machine, h: Tensor) -> Tensor:
-    return machine.visible.draw(machine.visible_field(h))
-
-
 def _either_layer(family: Family) -> Family:
     """Draw a family's states in the layer that is discrete, or by turns in both, beginning with the visible."""
 
     def draw(machine: Machine, count: int) -> Tensor:
         if machine.visible.levels and not machine.hidden.levels:
             return family(machine, count)
-        v = _visible_given(machine, family(machine.transposed(), count))
+        v = machine.visible.draw(machine.visible_field(family(machine.transposed(), count)))
         if not machine.visible.levels:
             return v
         v[::2] = family(machine, count)[::2]
@@ -80,7 +76,9 @@ def _pattern(machine: Machine, count: int) -> Tensor:
 
 
 def _annealed(machine: Machine, count: int) -> Tensor:
-    return annealed(machine, no_base(machine), count, _ANNEALING_SWEEPS)
+    """Draws of the uncoupled layers, cooled to the model."""
+    chains, _ = anneal_from(machine, no_base(machine), count, torch.linspace(0, 1, _ANNEALING_SWEEPS + 1))
+    return chains.state()[0]
 
 
 _FAMILIES: list[tuple[float, Family]] = [  # each with its share of the starts
@@ -139,12 +137,7 @@ def dispersed(machine: Machine, count: int, data: Tensor | None = None) -> Tenso
 
 @ordinary_torch()
 def dispersed_given(
-    machine: Machine,
-    count: int,
-    rows: int,
-    clamp: Clamp,
-    values: tuple[Tensor | None, Tensor | None],
-    data: Tensor | None = None,
+    machine: Machine, count: int, rows: int, clamp: Clamp, values: tuple[Tensor | None, Tensor | None]
 ) -> Tensor:
     """(count, rows, units) dispersed starts for a plate, each row of which has its own modes.
 
@@ -157,12 +150,12 @@ def dispersed_given(
 
     machine, layers = machine.detach(), (machine.visible, machine.hidden)
     if not machine.batch_shape and all(mask is None for mask in clamp):
-        v = dispersed(machine, count * rows, data)
+        v = dispersed(machine, count * rows)
         return (v[torch.randperm(len(v), device=v.device)] if rows > 1 else v).view(count, rows, -1)
     visible, hidden = (layer.map(lambda x: by_row(x.detach())) for layer in layers)
     if rows > _SEARCHED_ROWS:
         tiled = of_chains(Machine(visible, hidden, machine.weights), torch.arange(count * rows) % rows)
-        return _scattered(tiled, count * rows, data).view(count, rows, -1)
+        return _scattered(tiled, count * rows).view(count, rows, -1)
 
     # Clamped units act on the other layer as a bias, and are otherwise cut off from it.
     known, free = [], []
@@ -173,15 +166,12 @@ def dispersed_given(
         free.append((~held).to(nothing))
     visible = visible.tilted(machine.weights.downward(known[1]))
     hidden = hidden.tilted(machine.weights.upward(known[0]))
-    conditioned = (
-        Machine(
-            visible.map(itemgetter(row)),
-            hidden.map(itemgetter(row)),
-            machine.weights.scaled(free[0][row], free[1][row]),
-        )
-        for row in range(rows)
-    )
-    return torch.stack([dispersed(member, count, data) for member in conditioned], 1)
+    starts = []
+    for row in range(rows):
+        weights = machine.weights.scaled(free[0][row], free[1][row])
+        conditioned = Machine(visible.map(itemgetter(row)), hidden.map(itemgetter(row)), weights)
+        starts.append(dispersed(conditioned, count))
+    return torch.stack(starts, 1)
 
 
 def from_rows(data: Tensor, count: int) -> Tensor:
@@ -197,12 +187,6 @@ def of_chains(machine: Machine, chains: Tensor) -> Machine:
     """The machine of these chains."""
     pick = partial(rows_for, chains=chains)
     return Machine(machine.visible.map(pick), machine.hidden.map(pick), machine.weights)
-
-
-def annealed(machine: Machine, base: Base, count: int, sweeps: int) -> Tensor:
-    """Visible states that began as draws from the base model and were cooled to the model."""
-    chains, _ = anneal_from(machine, base, count, torch.linspace(0, 1, sweeps + 1))
-    return chains.state()[0]
 
 
 def settled(machine: Machine, v: Tensor, sweeps: int) -> Tensor:

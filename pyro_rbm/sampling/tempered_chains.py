@@ -74,21 +74,16 @@ class TemperedChains(Chains):
         return Path(self._base, self.ladder.betas)
 
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
-        ladder, every = self.ladder, record.every if record else sweeps + 1
-        with_slope = replace(record or Record(), every=1, slope=True)
-        kept: dict[str, Tensor] = {}
-        for step in range(sweeps):
-            if (step + 1) % every:
-                ladder.step(self.rungs)
+        ladder, draws = self.ladder, []
+        for sweep in range(1, sweeps + 1):
+            if record and sweep % record.every == 0:
+                draws.append(self._recorded_step(replace(record, every=1, slope=True)))
             else:
-                for name, value in self._recorded_step(with_slope).items():
-                    if name not in kept:
-                        kept[name] = value.new_empty(self.count, sweeps // every, *value.shape[1:])
-                    kept[name][:, step // every] = value
+                ladder.swap(self.rungs.run(1, ladder.chain_betas(), Record(slope=True))["slope"][:, 0])
             if self.adapting and ladder.rounds >= self._due:
                 ladder.tune()
                 self._due *= 2
-        return kept
+        return {name: torch.stack([draw[name] for draw in draws], 1) for name in draws[0]} if draws else {}
 
     def _recorded_step(self, record: Record) -> dict[str, Tensor]:
         ladder = self.ladder
@@ -138,7 +133,7 @@ def tuned_path(plain: Chains, rows: int = 1, rungs: int | None = None) -> Path:
     pilot.run(4 * _FIRST_TUNING)
     if rungs is None:
         # If the slope is normal, a swap across a barrier x is refused with probability erf(x √π / 2).
-        refused = (1 - pilot.ladder.swap_rates().mean(0)).clamp(max=0.9)
+        refused = pilot.ladder.rejection_rates().clamp(max=0.9)
         rungs = max(round(4 / torch.pi**0.5 * float(refused.erfinv().sum())) + 1, _FEWEST_RUNGS)
     pilot.ladder.tune()
     base, betas = pilot.path

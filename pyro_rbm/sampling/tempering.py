@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import Chains, Record
 from .annealing import equalized
 
 
@@ -44,9 +43,8 @@ class Ladder:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every field as a tensor, for a checkpoint."""
-        return {
-            name: x if torch.is_tensor(x) else torch.tensor(x, device="cpu") for name, x in vars(self).items()
-        }
+        counters = {name: torch.tensor(getattr(self, name), device="cpu") for name in ("rounds", "parity")}
+        return vars(self) | counters
 
     @staticmethod
     def from_state_dict(state: dict[str, Tensor]) -> "Ladder":
@@ -65,10 +63,6 @@ class Ladder:
         betas[self.order] = self.betas
         return betas[None]
 
-    def step(self, chains: Chains, sweeps: int = 1) -> None:
-        """Sweep every chain on its rung, then swap."""
-        self.swap(chains.run(sweeps, self.chain_betas(), Record(every=sweeps, slope=True))["slope"][:, 0])
-
     def swap(self, slope: Tensor) -> None:
         """Offer swaps to the even pairs of rungs, or to the odd pairs, in turn."""
         acceptance = (-self.betas.diff() * slope[self.order].diff()).clamp_(max=0).exp_()
@@ -86,11 +80,11 @@ class Ladder:
         self.heading[coldest] = -self.heading[coldest].abs()
         self.heading[hottest] = 1
 
-    def swap_rates(self) -> Tensor:
-        """(ladders, rungs - 1) the mean acceptance of each neighbouring swap since the last `tune`."""
-        return 1 - self.rejection / self.rounds
+    def rejection_rates(self) -> Tensor:
+        """(rungs - 1,) how often each neighbouring swap has been refused since the last `tune`."""
+        return self.rejection.mean(0) / max(self.rounds, 1)
 
     def tune(self) -> None:
         """Move the inner rungs so that every swap is refused equally often."""
-        self.betas = equalized(self.betas, self.rejection.mean(0) / max(self.rounds, 1) + 1e-3)
+        self.betas = equalized(self.betas, self.rejection_rates() + 1e-3)
         self.rejection, self.rounds = torch.zeros_like(self.rejection), 0

@@ -5,9 +5,10 @@ import torch
 from mixing_models import finished, narrow_mode
 from planted import side_by_side
 
-from pyro_rbm import RBM, NotConvergedError, diagnose
+from pyro_rbm import RBM, diagnose
 from pyro_rbm.backends import Clamp
 from pyro_rbm.core.machine import Machine
+from pyro_rbm.partition.draws import independent_draws
 from pyro_rbm.sampling import draws
 from pyro_rbm.sampling.convergence import examine
 from pyro_rbm.sampling.starts import dispersed, dispersed_given, settled
@@ -53,7 +54,7 @@ def test_a_mode_of_negligible_mass_holds_no_chain(mass, on):
     mcmc = finished(rbm, 100, 50, 128)
     assert (mcmc.get_samples()["h"][:, 0] == on).all()
     assert diagnose(mcmc).converged
-    assert (switched_on(rbm.machine().detach(), draws.independent_draws(rbm.machine(), 50)) == on).all()
+    assert (switched_on(rbm.machine().detach(), independent_draws(rbm.machine(), 50)) == on).all()
 
 
 def test_an_unfinished_search_does_not_gather_the_chains_in_a_wrong_mode():
@@ -80,17 +81,16 @@ def test_evidence_can_make_a_negligible_mode_matter():
 def test_each_row_of_a_plate_gets_starts_in_both_modes(family, rows):
     machine = narrow_mode(family, others=2).machine().detach()
     hidden = machine.hidden.tilted(0.1 * torch.randn(rows, 3))
-    clamp = Clamp(torch.rand(rows, 200) < 0.005, torch.tensor([False, False, True]))
+    known = torch.eye(rows, 200, dtype=torch.bool)  # more evidence could make a mode negligible
+    clamp = Clamp(known, torch.tensor([False, False, True]))
     values = torch.zeros(rows, 200), torch.ones(rows, 3)
     v = dispersed_given(Machine(machine.visible, hidden, machine.weights), 100, rows, clamp, values)
     on = switched_on(machine, v.flatten(0, 1)).view(100, rows)
     assert (on.any(0) & ~on.all(0)).all()
 
 
-def test_sample_refuses_a_narrow_mode_that_gibbs_cannot_cross(monkeypatch):
-    monkeypatch.setattr(draws, "BUDGET", 256)
-    with pytest.raises(NotConvergedError):
-        draws._tested(narrow_mode(others=5).machine().detach(), None, False, False)
+def test_plain_chains_give_no_draws_of_a_narrow_mode_that_they_cannot_cross():
+    assert draws.tested_draws(narrow_mode(others=5).machine().detach(), 10, False, None, False) is None
 
 
 @pytest.mark.parametrize("chains", [64, 1024, 16384])
