@@ -37,14 +37,12 @@ def _array(values: Tensor) -> np.ndarray:
     return (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).cpu().numpy()
 
 
-def _dataset(
-    run: MCMCResult, variables: list[tuple[Group, str]], start: int, stop: int, compact: bool
-) -> Any:
+def _dataset(run: MCMCResult, variables: dict[str, Group], start: int, stop: int, compact: bool) -> Any:
     import xarray
 
     arrays, coordinates = {}, {"chain": np.arange(run.chains), "draw": np.arange(stop - start)}
-    for group, name in variables:
-        if name in arrays or run.first(group, name) > start:
+    for name, group in variables.items():
+        if run.first(group, name) > start:
             continue
         values, label = _array(run.joined(group, name, start, stop, compact)), name.replace("/", "_")
         if values.dtype == np.uint8:  # some of ArviZ's plots refuse unsigned numbers
@@ -56,12 +54,8 @@ def _dataset(
         if group == "sites" and (units := run.sites[name].units):
             coordinates[dimensions[-1]] = np.array([str(unit) for unit in units])
         arrays[label] = (("chain", "draw", *dimensions), values)
-    attributes = {
-        "inference_library": "pyro_rbm",
-        "sweeps_per_draw": run.sweeps,
-        "sample_dims": ["chain", "draw"],
-    }
-    return xarray.Dataset(arrays, coordinates, attributes)
+    attributes = {"inference_library": "pyro_rbm", "sweeps_per_draw": run.sweeps}
+    return xarray.Dataset(arrays, coordinates, attributes | {"sample_dims": ["chain", "draw"]})
 
 
 @ordinary_torch(default_device=True)
@@ -89,10 +83,10 @@ def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = Fals
     import xarray
 
     run = run_of(mcmc, series)
-    posterior: list[tuple[Group, str]] = [("sites", name) for name in run.names("sites")]
-    posterior += [("series", name) for name in run.names("series")]
-    stats: list[tuple[Group, str]] = [("stats", name) for name in run.names("stats")]
-    stats += [("series", name) for name in run.names("series") if name in ("energy", "free_energy")]
+    posterior: dict[str, Group] = dict.fromkeys(run.names("sites"), "sites")
+    posterior |= {name: "series" for name in run.names("series") if name not in posterior}
+    stats: dict[str, Group] = dict.fromkeys(run.names("stats"), "stats")
+    stats |= {name: "series" for name in run.names("series") if name in ("energy", "free_energy")}
     groups = {
         prefix + group: _dataset(run, variables, start, stop, compact)
         for prefix, start, stop in (("", run.warmup, run.length), ("warmup_", 0, run.warmup))
@@ -108,12 +102,8 @@ def to_arviz(mcmc: Any, *, series: Functions | None = None, compact: bool = Fals
 def rank_rhat(values: Tensor) -> float:
     """ArviZ's rank R-hat of a (chain, draw) series, or NaN. Of a very large run it sees evenly spaced chains."""
     some = _array(values[:: min(-(-values.numel() // _RANKED), max(len(values) // 16, 1))].double())
-    if (
-        len(some) < 2
-        or some.shape[1] < FEWEST_DRAWS
-        or not np.isfinite(some).all()
-        or some.min() == some.max()
-    ):
+    too_few = len(some) < 2 or some.shape[1] < FEWEST_DRAWS
+    if too_few or not np.isfinite(some).all() or some.min() == some.max():
         return math.nan
     with np.errstate(all="ignore"):
         return float(_arviz().rhat(some))
@@ -123,20 +113,14 @@ def plot_ranks(values: Tensor, axes: Any) -> None:
     """ArviZ's rank plot of a (chain, draw) series, on Matplotlib axes."""
     import xarray
 
-    chains, draws = values.shape
-    data = xarray.Dataset(
-        {"series": (("chain", "draw"), _array(values.double()))},
-        {"chain": np.arange(chains), "draw": np.arange(draws)},
-    )
+    coordinates = {"chain": np.arange(len(values)), "draw": np.arange(values.shape[1])}
+    data = xarray.Dataset({"series": (("chain", "draw"), _array(values.double()))}, coordinates)
     if _is_legacy():
         _arviz().plot_rank(data, ax=axes, show=False)
         return
-    canvas = xarray.DataTree.from_dict(
-        {
-            "/": xarray.Dataset({"figure": np.array(axes.figure, dtype=object)}),
-            "plot": xarray.Dataset({"series": np.array(axes, dtype=object)}),
-        }
-    )
+    figure = xarray.Dataset({"figure": np.array(axes.figure, dtype=object)})
+    panel = xarray.Dataset({"series": np.array(axes, dtype=object)})
+    canvas = xarray.DataTree.from_dict({"/": figure, "plot": panel})
     collection = _arviz().PlotCollection(data, canvas, backend="matplotlib", aes={"color": ["chain"]})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about ArviZ's own use of xarray

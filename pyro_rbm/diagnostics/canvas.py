@@ -24,9 +24,8 @@ def literal(text: Any) -> str:
 
 
 def on_cpu(data: Any, name: str) -> Tensor:
-    values = as_tensor(
-        data.detach().cpu() if isinstance(data, Tensor) else data, torch.empty(0, device="cpu"), name
-    )
+    data = data.detach().cpu() if isinstance(data, Tensor) else data
+    values = as_tensor(data, torch.empty(0, device="cpu"), name)
     if not values.numel():
         raise ValueError(f"{name} is empty (shape {tuple(values.shape)}). Pass at least one row.")
     return values

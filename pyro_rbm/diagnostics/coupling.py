@@ -58,9 +58,9 @@ class CouplingBound:
         """The first sweep at which the bound is below `distance`, or None unless all pairs met."""
         if not 0 < distance < 1:
             raise ValueError(f"distance must lie between 0 and 1, not {distance!r}.")
-        return (
-            int((self.total_variation(int(self.meeting_times.max())) >= distance).sum()) if self.met else None
-        )
+        if not self.met:
+            return None
+        return int((self.total_variation(int(self.meeting_times.max())) >= distance).sum())
 
     def __repr__(self) -> str:
         pairs, time = counted(len(self.meeting_times), "pair"), self.mixing_time()
@@ -76,9 +76,8 @@ class CouplingBound:
 
 def _draw_together(layer: Layer, fields: Tensor) -> Tensor:
     """Draws for fields of shape (2, pairs, width) that each have the right law, and are often equal."""
-    device = fields.device
     if layer.levels:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with torch.random.fork_rng(devices=[fields.device] if fields.is_cuda else []):
             first = layer.draw(fields[0])
         return torch.stack([first, layer.draw(fields[1])])
     # Real units never become equal by sharing noise, so couple them maximally, by rejection.

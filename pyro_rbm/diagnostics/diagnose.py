@@ -8,7 +8,7 @@ from torch import Tensor
 from .._util.modes import ordinary_torch
 from ..mcmc.result import MCMCResult, same_starts
 from ..mcmc.site_series import Functions, stacked
-from ..sampling.burn_in import BurnIn, burn_in_length
+from ..sampling.burn_in import burn_in_length
 from ..sampling.convergence import FEWEST_DRAWS, Findings, effective_sample_size, examine
 from . import wording
 from .bridge import rank_rhat
@@ -19,6 +19,7 @@ from .units import check_units
 
 _TRANSIENT = 0.1  # the share of the kept draws that may be visibly out of equilibrium
 _APART = 0.5  # a correlation across the run above which chains are taken to sit in different modes
+_HIGH_RHAT = 1.02  # a plain R-hat that would worry the reader of a converged run's report
 _UNCHECKED_CHAINS = 4  # that another package's kernel needs, since it cannot be run from fresh starts
 
 
@@ -50,41 +51,37 @@ def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = Tru
         return Report(False, wording.size(run), wording.longer(run), problems=[wording.TOO_SHORT])
     values = run.series(start)
     findings, units = examine(stacked(values), run.superchains), check_units(run, start)
-    problems = wording.of_series(findings, list(values)) + wording.of_units(units, run)
+    of_units = wording.of_units(units, run)
+    problems = wording.of_series(findings, list(values)) + of_units
     notes, advice = wording.notes(run, units), wording.longer(run)
     if units.stuck or _sit_apart(findings):
         advice = wording.apart(run)
     if units.not_finite or findings.failures["finite"].any():
         advice = wording.NOT_FINITE
 
-    burn_in = None
-    if not wording.of_units(units, run) and (findings.passed or _settles_later(run, start)):
-        burn_in, kept = _burn_in(run), run.length - run.warmup
-        if problems or burn_in.seen - run.warmup > _TRANSIENT * kept:
+    needed = None  # draws of burn-in
+    if not of_units and (findings.passed or _settles_later(run, start)):
+        whole = [name for name in values if not run.first("series", name)]
+        burn_in = burn_in_length(stacked({name: run.joined("series", name, 0) for name in whole}))
+        needed = None if run.dropped else burn_in.advised
+        if problems or burn_in.seen - run.warmup > _TRANSIENT * (run.length - run.warmup):
             problems.insert(0, wording.SHORT_WARMUP)
             advice = wording.discard(run, burn_in.advised)
-    needed = burn_in.advised if burn_in and not run.dropped else None
 
-    if burn_in and needs_fresh_chains(run):
-        if run.kernel:
-            half = max(run.length // 2 - start, 0) if problems else 0
-            fresh = run_fresh_chains(
-                run, run.kernel, {name: x[:, half:] for name, x in values.items()}, progress
-            )
-            if fresh.agrees:
-                notes.append(wording.of_fresh_chains(fresh))
-                needed = max(needed or 0, fresh.burn_in)
-            else:
-                problems.append(wording.of_fresh_chains(fresh))
-                apart = fresh.differing or not fresh.mixed
-                needed, advice = None, wording.apart(run) if apart else wording.discard(run, fresh.burn_in)
-        elif run.chains < _UNCHECKED_CHAINS or _began_together(mcmc):
+        if run.kernel and needs_fresh_chains(run, run.kernel):
+            settled = run.series(max(start, run.length // 2)) if problems else values
+            fresh = run_fresh_chains(run, run.kernel, settled, progress)
+            (notes if fresh.agrees else problems).append(fresh.outcome)
+            needed = max(needed or 0, fresh.burn_in or 0) if fresh.agrees else None
+            if not fresh.agrees:
+                advice = wording.apart(run) if fresh.burn_in is None else wording.discard(run, fresh.burn_in)
+        elif not run.kernel and (run.chains < _UNCHECKED_CHAINS or _began_together(mcmc)):
             problems.append(wording.UNCHECKED)
             needed, advice = None, wording.DISPERSE
 
-    rows = {
-        name: _row(x[:, run.warmup - start :], findings, k, run) for k, (name, x) in enumerate(values.items())
-    }
+    rows = {name: _row(x, findings, k, run) for k, (name, x) in enumerate(run.series(run.warmup).items())}
+    if not problems and any(row.rhat > _HIGH_RHAT for row in rows.values()):
+        notes.append(wording.SHORT_CHAINS)
     time = float(findings.time.max())
     thinning = None if problems else round(time) * run.sweeps
     return Report(
@@ -98,11 +95,12 @@ def diagnose(mcmc: Any, *, series: Functions | None = None, progress: bool = Tru
         series=rows,
         stuck_units=units.stuck,
         saturated_units=units.saturated,
-        notes=notes + wording.of_rhat(rows) * (not problems),
+        notes=notes,
     )
 
 
 def _sit_apart(findings: Findings) -> bool:
+    """Whether the checks fail as they do for chains in different modes, and not just for a short run."""
     remembered = findings.failures["memory"] | findings.failures["starts"]
     return bool((remembered & (findings.persistence > _APART) | findings.failures["outlier"]).any())
 
@@ -112,11 +110,6 @@ def _settles_later(run: MCMCResult, start: int) -> bool:
     half = run.length // 2
     enough = start < half <= run.length - FEWEST_DRAWS
     return enough and examine(stacked(run.series(half)), run.superchains).passed
-
-
-def _burn_in(run: MCMCResult) -> BurnIn:
-    whole = [name for name in run.names("series") if not run.first("series", name)]
-    return burn_in_length(stacked({name: run.joined("series", name, 0) for name in whole}))
 
 
 def _began_together(mcmc: Any) -> bool:

@@ -1,6 +1,6 @@
 """Fresh chains from dispersed starts, for a run whose own starts cannot reveal a second mode."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyro
 import torch
@@ -14,38 +14,29 @@ from ..mcmc.site_series import site_series, stacked
 from ..sampling.burn_in import BUDGET, burn_in_length, own_random_numbers, superchain_size, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
 from ..sampling.starts import dispersed_given
+from .report import listed, sweeps
 
 _CHAINS, _FEWEST_CHAINS = 128, 16  # more would see smaller differences, and cost in proportion
 _ROWS = 2**13  # of a plate, in all the chains
 _LEAST_BUDGET, _MOST_BUDGET = 256, 2**15  # steps
 _SAME = 0.1  # standard deviations between two means that count as agreement
-_ROUNDING = 1e-5
+_ROUNDING = 1e-5  # of a mean, as a share of its size
 
 
-@dataclass(frozen=True)
-class FreshChains:
-    """How fresh chains from dispersed starts fared, and whether they ended where the run did."""
+class FreshChains(NamedTuple):
+    """How fresh chains from dispersed starts fared."""
 
-    chains: int
-    sweeps: int
-    mixed: bool
-    differing: tuple[str, ...] = ()  # the series on which the fresh chains and the run disagree
-    burn_in: float = 0.0  # in draws
-    slower: bool = False  # whether that is longer than the whole run
-
-    @property
-    def agrees(self) -> bool:
-        return self.mixed and not self.differing and not self.slower
+    outcome: str  # a sentence for the report
+    burn_in: float | None = None  # in draws, or None unless they mixed and ended where the run did
+    agrees: bool = False  # whether the run was also longer than that burn-in
 
 
-def needs_fresh_chains(run: MCMCResult) -> bool:
+def needs_fresh_chains(run: MCMCResult, kernel: VectorizedKernel) -> bool:
     """Whether fresh chains would have any start that is better than the run's own."""
-    if not run.dispersed or run.kernel is None:
-        return True
-    target, chains = run.kernel.target, _size(run, run.kernel)[0]
-    if target and (target.rows > 1 or any(mask is not None for mask in target.clamp)):
-        return True
-    return int(run.superchains.max()) < (chains - 1) // superchain_size(chains)
+    target, chains = kernel.target, _size(run, kernel)[0]
+    has_evidence = target is not None and (target.rows > 1 or any(mask is not None for mask in target.clamp))
+    fewer_starts = int(run.superchains.max()) < (chains - 1) // superchain_size(chains)
+    return not run.dispersed or has_evidence or fewer_starts
 
 
 def _starts(kernel: VectorizedKernel, superchains: Tensor) -> dict[str, Tensor]:
@@ -60,11 +51,15 @@ def _starts(kernel: VectorizedKernel, superchains: Tensor) -> dict[str, Tensor]:
     return {name: values[superchains] for name, values in starts.items()}
 
 
-def _mean_and_error(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each series' mean, its variance, and the variance of that mean."""
-    time, precise = correlation_times(standardized(series))[0], series.double()
-    variance = precise.var((0, 1))
-    return precise.mean((0, 1)), variance, variance * time / series[..., 0].numel()
+def _differing(ours: dict[str, Tensor], fresh: dict[str, Tensor]) -> list[str]:
+    """The series whose two means are further apart than noise, and than `_SAME` standard deviations."""
+    names = [name for name in fresh if name in ours]
+    sides = [stacked({name: side[name] for name in names}) for side in (ours, fresh)]
+    variances, means = zip(*(torch.var_mean(x.double(), (0, 1)) for x in sides))
+    effective = [x[..., 0].numel() / correlation_times(standardized(x))[0] for x in sides]
+    noise = critical_value(len(names)) * (variances[0] / effective[0] + variances[1] / effective[1]).sqrt()
+    limit = torch.maximum(noise, _SAME * variances[1].sqrt()) + _ROUNDING * means[1].abs()
+    return [name for name, far in zip(names, (means[0] - means[1]).abs() > limit) if far]
 
 
 def _size(run: MCMCResult, kernel: VectorizedKernel) -> tuple[int, int]:
@@ -90,11 +85,9 @@ def run_fresh_chains(
     chains, budget = _size(run, kernel)
     from_sites = kernel.target is None or "energy" not in series
     stride, stretches = stretch_length(kernel, chains), []
-    layers = {kernel.target.visible, kernel.target.hidden} if kernel.target else set()
+    replays_model = not kernel.target or kernel.sites.keys() - {kernel.target.visible, kernel.target.hidden}
     with (
-        ordinary_torch(
-            default_device=not kernel.sites.keys() <= layers
-        ),  # other sites replay the user's model
+        ordinary_torch(default_device=bool(replays_model)),
         own_random_numbers(next(iter(series.values())).device),
         pyro.poutine.block(),
         pyro.validation_enabled(False),
@@ -116,16 +109,15 @@ def run_fresh_chains(
             return stretches[-1]
 
         steps = until_converged(advance, superchains, budget)
-    if steps is None:
-        return FreshChains(chains, budget * run.sweeps, mixed=False)
 
-    shared = [name for name in names if name in series]
-    ours = _mean_and_error(stacked({name: series[name] for name in shared}))
-    theirs = _mean_and_error(stretches[-1][..., [names.index(name) for name in shared]])
-    noise = critical_value(len(shared)) * (ours[2] + theirs[2]).sqrt()
-    limit = torch.maximum(noise, _SAME * theirs[1].sqrt()) + _ROUNDING * theirs[0].abs()
-    differing = tuple(name for name, far in zip(shared, (ours[0] - theirs[0]).abs() > limit) if far)
+    fresh = f"{chains} fresh chains from dispersed starts"
+    if steps is None:
+        spent = sweeps(budget * run.sweeps)
+        return FreshChains(f"{fresh} had not mixed after {spent}, so yours may have missed a mode.")
+    if differing := _differing(series, dict(zip(names, stretches[-1].unbind(2)))):
+        return FreshChains(f"{fresh} settled elsewhere: they differ from yours in {listed(differing)}.")
     burn_in = burn_in_length(torch.cat(stretches, 1)).advised
-    return FreshChains(
-        chains, steps * run.sweeps, True, differing, burn_in, burn_in > run.dropped + run.length
-    )
+    if burn_in > run.dropped + run.length:
+        slower = f"{fresh} took longer to settle than your whole run, which may have missed a slow mode."
+        return FreshChains(slower, burn_in)
+    return FreshChains(f"Checked against {fresh}, which agree.", burn_in, agrees=True)

@@ -4,11 +4,17 @@ import math
 import textwrap
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
 from typing import NamedTuple
 
-_WIDTH = 100
-_HEADER = ("series", "mean", "sd", "R-hat", "nested R-hat", "ESS", "tau (sweeps)", "failed checks")
+_WIDTH, _NAMED = 100, 4  # characters in a line, and names in a sentence
+_HEADER = ["series", "mean", "sd", "R-hat", "nested R-hat", "ESS", "tau (sweeps)", "failed checks"]
+_FORMATS = [".4g", ".3g", ".3f", ".3f", ",.0f", ",.1f"]
+
+
+def _html_cells(tag: str, cells: list[str]) -> str:
+    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in cells)
 
 
 class Printable(ABC):
@@ -27,27 +33,20 @@ class Printable(ABC):
 
     def __repr__(self) -> str:
         text = [self.headline, ""]
-        for label, line in self._lines():
-            text.append(
-                textwrap.fill(line, _WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11)
-            )
+        wrap = partial(textwrap.fill, width=_WIDTH, subsequent_indent=" " * 11)
+        text += [wrap(f"  {label:<9}{line}") for label, line in self._lines()]
         for rows in self._tables():
             first, *widths = (max(map(len, column)) for column in zip(*rows))
             text.append("")
-            text += [
-                "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-                for name, *cells in rows
-            ]
+            for name, *cells in rows:
+                text.append("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
         return "\n".join(text)
 
     def _repr_html_(self) -> str:
         left = ' style="text-align: left"'
         tables = [[f"<th{left}>{label}</th><td{left}>{escape(x)}</td>" for label, x in self._lines()]]
-        for rows in self._tables():
-            tags = ["th", *["td"] * len(rows)]
-            tables.append(
-                ["".join(f"<{tag}>{escape(x)}</{tag}>" for x in row) for row, tag in zip(rows, tags)]
-            )
+        for header, *rows in self._tables():
+            tables.append([_html_cells("th", header), *(_html_cells("td", row) for row in rows)])
         body = "".join(f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>" for rows in tables)
         return (
             f'<div style="border-left: 4px solid {"#2e8540" if self else "#d1495b"}; padding-left: 1em">'
@@ -65,12 +64,6 @@ class SeriesReport(NamedTuple):
     ess: float
     time: float
     failed: tuple[str, ...]
-
-    def cells(self) -> list[str]:
-        formats = (".4g", ".3g", ".3f", ".3f", ",.0f", ",.1f")
-        numbers = (self.mean, self.sd, self.rhat, self.nested_rhat, self.ess, self.time)
-        shown = ["-" if math.isnan(x) else format(x, spec) for x, spec in zip(numbers, formats)]
-        return [*shown, ", ".join(self.failed)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,16 +107,23 @@ class Report(Printable):
         lines = [("Problem", problem) for problem in self.problems]
         burn_in = "not known from this run" if self.burn_in is None else f"about {sweeps(self.burn_in)}"
         lines.append(("Burn-in", burn_in))
-        if self.autocorrelation_time is not None:
+        if (time := self.autocorrelation_time) is not None:
             bound = "about" if self.burn_in is not None or self.converged else "at least"
-            lines.append(
-                ("Mixing", f"one effective draw takes {bound} {sweeps(round(self.autocorrelation_time))}")
-            )
+            lines.append(("Mixing", f"one effective draw takes {bound} {sweeps(round(time))}"))
         return [*lines, *(("Note", note) for note in self.notes), ("Next", self.advice)]
 
     def _tables(self) -> list[list[list[str]]]:
-        rows = [[name, *row.cells()] for name, row in self.series.items()]
-        return [[list(_HEADER), *rows]] if rows else []
+        rows = [[name, *map(cell, x[:-1], _FORMATS), ", ".join(x.failed)] for name, x in self.series.items()]
+        return [[_HEADER, *rows]] if rows else []
+
+
+def cell(number: float, spec: str = ".3f") -> str:
+    return "-" if math.isnan(number) else format(number, spec)
+
+
+def listed(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMED])
+    return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED:,} more"
 
 
 def counted(count: int, noun: str) -> str:

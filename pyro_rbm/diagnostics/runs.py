@@ -10,6 +10,7 @@ from pyro.infer import MCMC
 from torch import Tensor
 
 from .. import backends
+from .._util import private
 from .._util.modes import ordinary_torch
 from ..layers import Layer
 from ..mcmc.machine_sampler import series_of, tiled
@@ -43,39 +44,46 @@ def run_of(mcmc: Any, series: Functions | None = None) -> MCMCResult:
     return replace(run, stretches=stretches)
 
 
+def _kernel_of(mcmc: Any, device: torch.device) -> VectorizedKernel | None:
+    """A copy of our kernel that is set up for the run's arguments, or None for another package's kernel."""
+    if not isinstance(mcmc.kernel, VectorizedKernel):
+        return None
+    kernel: Any = copy.copy(mcmc.kernel)
+    # Parallel chains set up their own copies, so this one may still have the target of an earlier run.
+    if not kernel.sites or hasattr(mcmc.sampler, "workers"):
+        args, kwargs = private.model_arguments(mcmc)
+        with own_random_numbers(device), pyro.poutine.block():
+            kernel.setup(mcmc.warmup_steps, *args, **kwargs)
+    return kernel
+
+
 def _stock_run(mcmc: Any) -> MCMCResult:
-    if mcmc._samples is None:
+    if not private.has_run(mcmc):
         raise RuntimeError("There are no draws yet. Call mcmc.run() first.")
     samples = {name: values.detach() for name, values in mcmc.get_samples(group_by_chain=True).items()}
     if not samples:
         raise ValueError(
             "This MCMC kept no sites. Drop save_params, or use VectorizedMCMC, which records series."
         )
-    kernel: Any = None
-    sites = {name: Site(x.shape[2:], x.dtype, x.dtype) for name, x in samples.items()}
-    if isinstance(mcmc.kernel, VectorizedKernel):
-        kernel = copy.copy(mcmc.kernel)
-        if not kernel.sites:  # it was set up only in the workers' processes
-            with own_random_numbers(next(iter(samples.values())).device), pyro.poutine.block():
-                kernel.setup(mcmc.warmup_steps, *mcmc._args, **mcmc._kwargs)
-        sites = kernel.sites
-        samples = {name: samples[name] for name in sites if name in samples}
+    kernel = _kernel_of(mcmc, next(iter(samples.values())).device)
+    sites = kernel.sites if kernel else {n: Site(x.shape[2:], x.dtype, x.dtype) for n, x in samples.items()}
+    samples = {name: samples[name] for name in sites if name in samples}
     target = kernel.target if kernel else None
     has_layer = target and (target.visible in samples or target.hidden in samples)
     series = _machine_series(target, samples) if target and has_layer else site_series(samples)
 
+    by_chain = private.chain_diagnostics(mcmc)
     stats = {
-        name: torch.tensor([found[name] for found in mcmc._diagnostics])
-        for name, values in mcmc._diagnostics[0].items()
+        name: torch.tensor([found[name] for found in by_chain])
+        for name, values in by_chain[0].items()
         if kernel and name != "divergences" and isinstance(values, list)
     }
-    if target is None and "divergences" in mcmc._diagnostics[0]:
+    if target is None and "divergences" in by_chain[0]:
         stats["diverging"] = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool)
-        for chain, found in enumerate(mcmc._diagnostics):
+        for chain, found in enumerate(by_chain):
             stats["diverging"][chain, found["divergences"]] = True
-    run = MCMCResult(
-        kernel, sites, torch.arange(mcmc.num_chains, device="cpu"), dispersed=False, dropped=mcmc.warmup_steps
-    )
+    superchains = torch.arange(mcmc.num_chains, device="cpu")
+    run = MCMCResult(kernel, sites, superchains, dispersed=False, dropped=mcmc.warmup_steps)
     run.add(mcmc.num_samples, Draws(samples, series, stats), warmup=False)
     return run
 
@@ -85,20 +93,19 @@ def layer_values(target: Target, sites: dict[str, Tensor]) -> tuple[Tensor, Tens
 
     A layer that was not kept is drawn given the other.
     """
-    machine = tiled(target, 1)[0]
-    v, h = (
-        sites[name].reshape(len(sites[name]), target.rows, -1).to(machine.weight) if name in sites else None
-        for name in (target.visible, target.hidden)
-    )
+    machine, hidden = tiled(target, 1)[0], target.hidden or ""
+    kept = {
+        name: sites[name].reshape(len(sites[name]), target.rows, -1).to(machine.weight)
+        for name in sites.keys() & {target.visible, hidden}
+    }
 
     def drawn(side: int, layer: Layer, field: Tensor) -> Tensor:
         mask, values = target.clamp[side], target.values[side]
         return layer.draw(field) if mask is None or values is None else values.where(mask, layer.draw(field))
 
-    if v is None:
-        assert h is not None
-        v = drawn(0, machine.visible, machine.visible_field(h))
-    return v, drawn(1, machine.hidden, machine.hidden_field(v)) if h is None else h
+    if (v := kept.get(target.visible)) is None:
+        v = drawn(0, machine.visible, machine.visible_field(kept[hidden]))
+    return v, kept[hidden] if hidden in kept else drawn(1, machine.hidden, machine.hidden_field(v))
 
 
 @ordinary_torch()
@@ -110,9 +117,7 @@ def _machine_series(target: Target, samples: dict[str, Tensor]) -> dict[str, Ten
     stride, parts = max(_HELD // (target.rows * sum(machine.weights.shape)), 1), []
     with own_random_numbers(machine.weight.device):
         for first in range(0, chains * count, stride):
-            v, h = layer_values(
-                target, {name: values[first : first + stride] for name, values in flat.items()}
-            )
-            seen = backends.observe(machine, v, h, None, monitored.record(1))
+            some = {name: values[first : first + stride] for name, values in flat.items()}
+            seen = backends.observe(machine, *layer_values(target, some), None, monitored.record(1))
             parts.append(series_of(target, monitored, {name: x.flatten(0, 1) for name, x in seen.items()}))
     return {name: torch.cat([part[name] for part in parts]).view(chains, count) for name in parts[0]}

@@ -79,9 +79,8 @@ def check_units(run: MCMCResult, start: int) -> UnitFindings:
     that it should move. It is saturated if its conditional is nearly always near certainty, and chains agree.
     """
     units, target, names = UnitFindings(), run.kernel.target if run.kernel else None, run.names("sites")
-    rates, trials = (
-        _changes(run, target) if target and {target.visible, target.hidden} & {*names} else ({}, 0)
-    )
+    has_layer = target and (target.visible in names or target.hidden in names)
+    rates, trials = _changes(run, target) if target and has_layer else ({}, 0)
     for name in names:
         first = max(start, run.first("sites", name))
         variance, persistent = _moments(run, name, first)

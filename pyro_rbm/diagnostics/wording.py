@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ..mcmc.result import MCMCResult
 from ..sampling.convergence import FEWEST_DRAWS, FEWEST_EFFECTIVE, Findings
-from .fresh_chains import FreshChains
-from .report import SeriesReport, counted, sweeps
+from .report import counted, listed, sweeps
 from .units import UnitFindings
 
 TOO_SHORT = f"The run is too short to tell: it needs {FEWEST_DRAWS} draws at the very least."
@@ -18,13 +17,7 @@ UNCHECKED = (
     "them. They may have missed a mode."
 )
 DISPERSE = "Run four chains or more, from different starts."
-_NAMED = 4
-_HIGH_RHAT = 1.02
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMED])
-    return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED:,} more"
+SHORT_CHAINS = "Plain R-hat is high only because each chain is short. Together they are in equilibrium."
 
 
 def size(run: MCMCResult) -> str:
@@ -42,36 +35,36 @@ def of_series(findings: Findings, names: list[str]) -> list[str]:
 
     failed = {check: [n for n, bad in zip(names, mask) if bad] for check, mask in findings.failures.items()}
     sentences = {
-        "finite": f"There are NaN or infinite values in {_listed(failed['finite'])}.",
+        "finite": f"There are NaN or infinite values in {listed(failed['finite'])}.",
         "starts": "Chains still resemble their starts: nested R-hat is {:.3f} for {}.".format(
             *worst("starts", findings.nested_rhat)
         ),
         "memory": "Chains stay put: their first and last quarters correlate at {:.2f} in {}.".format(
             *worst("memory", findings.persistence)
         ),
-        "outlier": f"A chain stays far from the others in {_listed(failed['outlier'])}.",
+        "outlier": f"A chain stays far from the others in {listed(failed['outlier'])}.",
         "drift": "The chains are still drifting, by {:+.2f} standard deviations in {}.".format(
             *worst("drift", findings.drift)
         ),
-        "effective": f"There are under {FEWEST_EFFECTIVE} effective draws of {_listed(failed['effective'])}: "
+        "effective": f"There are under {FEWEST_EFFECTIVE} effective draws of {listed(failed['effective'])}: "
         "too few to tell.",
     }
     return [sentence for check, sentence in sentences.items() if failed[check]]
 
 
-def _named(units: dict[str, list[int]], run: MCMCResult) -> list[str]:
-    labels = []
-    for site, numbers in units.items():
-        names = run.sites[site].units if len(run.sites[site].shape) == 1 else None
-        labels += [f"{site}[{names[number] if names else number}]" for number in numbers]
-    return labels
-
-
 def of_units(units: UnitFindings, run: MCMCResult) -> list[str]:
-    kinds = [(units.not_finite, "NaN or infinite"), (units.stuck, "Stuck")]
+    def label(site: str, number: int) -> str:
+        names = run.sites[site].units if len(run.sites[site].shape) == 1 else None
+        return f"{site}[{names[number] if names else number}]"
+
+    kinds = {"NaN or infinite": units.not_finite, "Stuck": units.stuck}
     if run.kernel is None:
-        kinds.append((units.constant, "Never changing, which may mean stuck"))
-    return [f"{label}: {_listed(_named(found, run))}." for found, label in kinds if found]
+        kinds["Never changing, which may mean stuck"] = units.constant
+    return [
+        f"{kind}: {listed([label(site, number) for site in found for number in found[site]])}."
+        for kind, found in kinds.items()
+        if found
+    ]
 
 
 def notes(run: MCMCResult, units: UnitFindings) -> list[str]:
@@ -97,22 +90,6 @@ def notes(run: MCMCResult, units: UnitFindings) -> list[str]:
     if "diverging" in stats and (count := int(run.joined("stats", "diverging", run.warmup).sum())):
         found.append(f"NUTS reported {counted(count, 'divergence')}.")
     return found
-
-
-def of_rhat(rows: dict[str, SeriesReport]) -> list[str]:
-    high = any(row.rhat > _HIGH_RHAT for row in rows.values())
-    return ["Plain R-hat is high only because each chain is short. Together they are in equilibrium."] * high
-
-
-def of_fresh_chains(check: FreshChains) -> str:
-    fresh = f"{check.chains} fresh chains from dispersed starts"
-    if not check.mixed:
-        return f"{fresh} had not mixed after {sweeps(check.sweeps)}, so yours may have missed a mode."
-    if check.differing:
-        return f"{fresh} settled elsewhere: they differ from yours in {_listed(list(check.differing))}."
-    if check.slower:
-        return f"{fresh} took longer to settle than your whole run, which may have missed a slow mode."
-    return f"Checked against {fresh}, which agree."
 
 
 def longer(run: MCMCResult) -> str:
@@ -146,7 +123,6 @@ def discard(run: MCMCResult, burn_in: float) -> str:
 
 def use(run: MCMCResult, time: float, thinning: int) -> str:
     effective = run.chains * (run.length - run.warmup) / time
-    thin = f" For nearly independent draws, set sweeps={thinning}." * (
-        thinning > run.sweeps and bool(run.kernel)
-    )
-    return f"Use the draws: they are worth about {max(effective, run.chains):,.0f} independent ones.{thin}"
+    advice = f"Use the draws: they are worth about {max(effective, run.chains):,.0f} independent ones."
+    thin = run.kernel and thinning > run.sweeps
+    return f"{advice} For nearly independent draws, set sweeps={thinning}." if thin else advice

@@ -1,3 +1,5 @@
+import math
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -6,7 +8,7 @@ from mixing_models import autoregressive, finished, two_modes
 from oracle import random_rbm
 from pyro.infer import MCMC, RandomWalkKernel
 
-from pyro_rbm import RBM, BlockGibbs, VectorizedMCMC, diagnose, exact_mixing
+from pyro_rbm import RBM, BlockGibbs, RBMDistribution, VectorizedMCMC, diagnose, exact_mixing
 from pyro_rbm.sampling.convergence import correlation_times, standardized
 
 
@@ -96,6 +98,24 @@ def test_stock_draws_get_a_burn_in_and_leave_the_random_numbers_alone(names):
     assert 1 <= report.burn_in < 20
     assert torch.equal(before, torch.get_rng_state())
     assert str(diagnose(mcmc)) == str(report)
+
+
+def test_a_kernel_that_is_reused_for_parallel_chains_is_judged_by_its_latest_model(monkeypatch):
+    if torch.cuda.is_initialized():
+        pytest.skip("CUDA does not survive a fork")
+    monkeypatch.setattr(torch.multiprocessing, "cpu_count", lambda: 3)
+
+    def model(bias):
+        pyro.sample("v", RBMDistribution(dist.Bernoulli(logits=torch.full((3,), bias)), 2, torch.zeros(3, 2)))
+
+    kernel = BlockGibbs(model)
+    for bias in (-1.0, 1.0):
+        mcmc = MCMC(kernel, 300, 20, num_chains=2, mp_context="fork", disable_progbar=True)
+        mcmc.run(bias)
+    report = diagnose(mcmc)
+    expected = -bias * mcmc.get_samples()["v"].sum(1).mean() - 2 * math.log(2)
+    assert report.series["free_energy"].mean == pytest.approx(float(expected), abs=1e-4)
+    assert "which agree" in str(report)
 
 
 @pytest.mark.parametrize(("coupling", "mixes"), [(0.5, True), (6, False)])
