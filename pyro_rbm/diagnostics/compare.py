@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,18 @@ from .features import Features, features_of, spread_out
 
 _FOLDS, _SPLITS = 32, 64  # of the data, whose differences show the sampling noise
 _SIGMAS, _LEEWAY = 4, 1.5  # a gap fails if it is so many deviations above the usual one, and so many times it
-_COMPONENTS, _MOST_CLUSTERS, _PLAIN_CLUSTERS = 24, 24, 4
+_COMPONENTS, _MOST_CLUSTERS, _PLAIN_CLUSTERS = (
+    24,
+    24,
+    4,
+)  # more would see finer errors, and add sampling noise
 _CLUSTERED_ROWS, _PAIRED_FEATURES, _QUERIES = 1500, 1024, 1000  # the cost of the first two is quadratic
-_LOOSE, _TIGHT = 0.4, 0.8  # silhouettes
+_LOOSE, _TIGHT = (
+    0.22,
+    0.8,
+)  # silhouettes: below the first a peak may be chance, and above the second none is needed
 _COPY = 1 / 3  # of the squared distance from a row to its nearest neighbour
+_sums = partial(np.sum, axis=0)
 
 
 @ordinary_torch()
@@ -87,8 +96,8 @@ def _components(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
     return x[:, real], y[:, real], x[second[:_CLUSTERED_ROWS]][:, real]
 
 
-def _centres(points: np.ndarray, count: int | None) -> np.ndarray:
-    """The centres of Ward's clusters. By default, the most whose silhouette is within a tenth of the best.
+def _labels(points: np.ndarray, count: int | None) -> np.ndarray:
+    """Ward's clusters. By default, the most whose silhouette is within a tenth of the best.
 
     Unless those are tight, there are at least `_PLAIN_CLUSTERS`, since too few clusters would hide an error.
     """
@@ -96,79 +105,79 @@ def _centres(points: np.ndarray, count: int | None) -> np.ndarray:
     from sklearn.metrics import pairwise_distances, silhouette_score
 
     tree = linkage(points := points.round(4), "ward")  # rounded, so that equal rows are equal points
-    labels = fcluster(tree, min(count or _PLAIN_CLUSTERS, len(points)), "maxclust")
-    if count is None and labels.max() > 1:
-        cuts = [fcluster(tree, k, "maxclust") for k in range(2, min(_MOST_CLUSTERS, len(points) // 2) + 1)]
-        distances = pairwise_distances(points)
-        scores = np.array(
-            [silhouette_score(distances, c, metric="precomputed") if c.max() > 1 else 0 for c in cuts]
-        )
-        best = cuts[np.flatnonzero(scores >= scores.max() - abs(scores.max()) / 10)[-1]]
-        stands_out = scores.max() > _LOOSE and scores.min() < 0.7 * scores.max()
-        if scores.max() > _TIGHT or (stands_out and best.max() > _PLAIN_CLUSTERS):
-            labels = best
-    return np.stack([points[labels == label].mean(0) for label in np.unique(labels)])
+    plain = fcluster(tree, min(count or _PLAIN_CLUSTERS, len(points)), "maxclust")
+    if count or plain.max() == 1:
+        return plain
+    cuts = [fcluster(tree, k, "maxclust") for k in range(2, min(_MOST_CLUSTERS, len(points) // 2) + 1)]
+    score = partial(silhouette_score, pairwise_distances(points), metric="precomputed")
+    scores = np.array([score(cut) if cut.max() > 1 else 0 for cut in cuts])
+    best = cuts[np.flatnonzero(scores >= scores.max() - abs(scores.max()) / 10)[-1]]
+    stands_out = scores.max() > _LOOSE and scores.min() < 0.7 * scores.max()
+    return best if scores.max() > _TIGHT or (stands_out and best.max() > _PLAIN_CLUSTERS) else plain
 
 
 def _clusters(x: np.ndarray, y: np.ndarray, count: int | None) -> tuple[Check, SideBySide, SideBySide]:
+    """The shares fail on their total variation, or on one cluster alone, as a small one is lost in that sum."""
+    from sklearn.metrics import pairwise_distances_argmin
+
     x, y, points = _components(x, y)
-    centres = _centres(points, count)
-    nearest = [((centres**2).sum(1) - 2 * rows @ centres.T).argmin(1) for rows in (x, y)]
+    labels = _labels(points, count)
+    centres = np.stack([points[labels == label].mean(0) for label in np.unique(labels)])
+    nearest = [pairwise_distances_argmin(rows, centres) for rows in (x, y)]
     order = np.argsort(-np.bincount(nearest[0], minlength=len(centres)), kind="stable")
-    ours, theirs = ((labels[:, None] == order).astype(np.float32) for labels in nearest)
-    shares, usual, passed = _averages(ours, theirs, lambda rows: rows.sum(0), lambda gap: abs(gap).sum() / 2)
-    gaps = abs(shares.samples - shares.data)
-    worst = gaps.argmax()
-    verdict = (
-        "The clusters have their shares of the samples."
-        if passed
-        else f"The shares are off: cluster {worst + 1} holds {shares.data[worst]:.1%} of the data and "
-        f"{shares.samples[worst]:.1%} of the samples."
+    ours, theirs = ((found[:, None] == order).astype(np.float32) for found in nearest)
+    shares, usual, passed = _averages(ours, theirs, _sums, lambda gap: abs(gap).sum() / 2)
+
+    def root_gaps(gap: np.ndarray) -> np.ndarray:
+        """The square root of a share has about the same sampling noise whatever its size."""
+        return abs(np.sqrt((shares.data + gap).clip(0)) - np.sqrt(shares.data))
+
+    passed &= _averages(ours, theirs, _sums, lambda gap: root_gaps(gap).max())[2]
+    gaps = shares.samples - shares.data
+    worst = root_gaps(gaps).argmax()
+    held = f"{shares.data[worst]:.1%} of the data and {shares.samples[worst]:.1%} of the samples"
+    fault = f"The shares are off: cluster {worst + 1} holds {held}."
+    verdict = "The clusters have their shares of the samples." if passed else fault
+    check = Check(
+        "total variation between clusters' shares", float(abs(gaps).sum() / 2), usual, passed, verdict
     )
-    check = Check("total variation between clusters' shares", float(gaps.sum() / 2), usual, passed, verdict)
     return check, shares, SideBySide(x[:, :2], y[:, :2])
 
 
 def _means(features: Features) -> tuple[Check, SideBySide]:
-    x, y = features.data, features.samples
-    means, usual, passed = _averages(x, y, lambda rows: rows.sum(0), lambda gap: abs(gap).max())
+    means, usual, passed = _averages(features.data, features.samples, _sums, lambda gap: abs(gap).max())
     gaps = means.samples - means.data
     worst = abs(gaps).argmax()
-    verdict = (
-        "The units' means agree."
-        if passed
-        else f"The means are off: that of {features.names[worst]} is too {'high' if gaps[worst] > 0 else 'low'}."
+    fault = (
+        f"The means are off: that of {features.names[worst]} is too {'high' if gaps[worst] > 0 else 'low'}."
     )
+    verdict = "The units' means agree." if passed else fault
     check = Check("largest gap between means", float(abs(gaps[worst])), usual, passed, verdict)
     return check, SideBySide(*(side + features.centre for side in means))
+
+
+def _rms(values: np.ndarray) -> float:
+    return math.sqrt((values**2).mean())
 
 
 def _pairs(features: Features) -> tuple[Check, SideBySide]:
     chosen = spread_out(len(features.columns), _PAIRED_FEATURES)
     x, y, columns = features.data[:, chosen], features.samples[:, chosen], features.columns[chosen]
     pairs, measure = columns[:, None] < columns, "correlation between pair covariances"
-    if not pairs.any():
-        return Check(measure, math.nan, math.nan, True, "One column has no pairs."), SideBySide(
-            x[0, :0], y[0, :0]
-        )
-    both, usual, passed = _averages(
-        x, y - np.nanmean(y, 0), lambda rows: (rows.T @ rows)[pairs], lambda gap: np.sqrt((gap**2).mean())
-    )
-    ours, theirs = (side.astype(float) - side.mean(dtype=float) for side in both)
     value = second = math.nan
+    if not pairs.any():
+        return Check(measure, value, second, True, "One column has no pairs."), SideBySide(x[0, :0], y[0, :0])
+    both, usual, passed = _averages(x, y - np.nanmean(y, 0), lambda rows: (rows.T @ rows)[pairs], _rms)
+    ours, theirs = (side.astype(float) - side.mean(dtype=float) for side in both)
     if (variance := ours.var()) > 1e-14:
         value = float(np.clip((ours * theirs).mean() / math.sqrt(variance * theirs.var() + 1e-30), -1, 1))
         # Each set of covariances is the true ones plus noise, whose variance falls as one over the rows.
         noise = usual**2 * len(y) / (len(x) + len(y))
         signal = max(variance - noise, 0)
         second = signal / math.sqrt(variance * (signal + usual**2 - noise))
-    gap = float(np.sqrt(((both.samples - both.data) ** 2).mean()))
-    verdict = (
-        "The pairs' covariances agree."
-        if passed
-        else f"The covariances are off, by {gap:.2g} in root mean square where noise would give {usual:.2g}."
-    )
-    return Check(measure, value, second, passed, verdict), both
+    gap = _rms(both.samples - both.data)
+    fault = f"The covariances are off, by {gap:.2g} in root mean square where noise would give {usual:.2g}."
+    return Check(measure, value, second, passed, "The pairs' covariances agree." if passed else fault), both
 
 
 def _nearest(queries: np.ndarray, x: np.ndarray, *skipped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -208,9 +217,6 @@ def _copies(x: np.ndarray, y: np.ndarray) -> tuple[Check, SideBySide]:
     pooled = (np.concatenate(copied).sum() + 1) / (sum(map(len, copied)) + 2)
     # Near neighbours in the data come in pairs, which doubles the variance of their share.
     passed = value - usual <= _SIGMAS * math.sqrt(pooled * (1 - pooled) * (2 / len(own) + 1 / len(copied[1])))
-    verdict = (
-        "The samples do not copy the training rows."
-        if passed
-        else f"The samples copy the training rows: {value:.0%} of them repeat one, or nearly."
-    )
+    fault = f"The samples copy the training rows: {value:.0%} of them repeat one, or nearly."
+    verdict = "The samples do not copy the training rows." if passed else fault
     return Check("share of near copies", value, usual, passed, verdict), SideBySide(*distances)

@@ -1,6 +1,5 @@
 """What `compare` found, for a terminal, a notebook and a figure."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,9 +7,8 @@ import numpy as np
 
 from .canvas import subplots
 from .features import spread_out
-from .report import Printable
+from .report import Printable, cell
 
-_DATA, _SAMPLES = "C0", "C1"
 _POINTS = 3000  # in a scatter plot
 
 
@@ -65,22 +63,17 @@ class Comparison(Printable):
     @property
     def headline(self) -> str:
         failed = ", ".join(name for name, check in self.checks.items() if not check.passed)
-        verdict = (
-            f"Unlike a second sample of the data ({failed})" if failed else "Like a second sample of the data"
-        )
-        return (
-            f"{verdict}: {len(self.components.samples):,} samples against {len(self.components.data):,} rows."
-        )
+        sizes = f"{len(self.components.samples):,} samples against {len(self.components.data):,} rows."
+        if failed:
+            return f"Unlike a second sample of the data ({failed}): {sizes}"
+        return f"Like a second sample of the data: {sizes}"
 
     def _lines(self) -> list[tuple[str, str]]:
         return [(name.capitalize(), check.verdict) for name, check in self.checks.items()]
 
     def _tables(self) -> list[list[list[str]]]:
-        def cells(*numbers: float) -> list[str]:
-            return ["-" if math.isnan(x) else f"{x:.3f}" for x in numbers]
-
-        checks = [[c.measure, *cells(c.value, c.second_sample)] for c in self.checks.values()]
-        shares = [[str(k + 1), *cells(*pair)] for k, pair in enumerate(zip(*self.shares))]
+        checks = [[c.measure, cell(c.value), cell(c.second_sample)] for c in self.checks.values()]
+        shares = [[str(k + 1), *map(cell, pair)] for k, pair in enumerate(zip(*self.shares))]
         return [[["measure", "samples", "second sample"], *checks], [["cluster", "data", "samples"], *shares]]
 
     def plot(self) -> Any:
@@ -92,8 +85,8 @@ class Comparison(Printable):
         places = np.arange(len(self.shares.data)) + 1
         finite = np.concatenate(self.distances)
         bins = np.linspace(0, np.quantile(finite, 0.995) * 1.05 or 1, 41) if len(finite) else 1
-        for k, (label, colour) in enumerate((("data", _DATA), ("samples", _SAMPLES))):
-            style = {"color": colour, "label": label}
+        for k, label in enumerate(("data", "samples")):
+            style = {"color": f"C{k}", "label": label}
             rows.scatter(*_thinned(self.components[k]).T, s=7, alpha=0.5, linewidths=0, **style)
             shares.bar(places + 0.4 * k - 0.2, self.shares[k], 0.4, **style)
             found = self.distances[k]
@@ -104,9 +97,8 @@ class Comparison(Printable):
         copies.set(xlabel="distance to the nearest other row of the data", ylabel="share")
         for panel, values, noun in ((means, self.means, "mean"), (pairs, self.covariances, "covariance")):
             panel.scatter(*map(_thinned, values), s=10, alpha=0.5, linewidths=0, color="0.2")
-            panel.axline(
-                (np.mean(values.data) if len(values.data) else 0,) * 2, slope=1, color="0.6", zorder=0
-            )
+            middle = values.data.mean() if len(values.data) else 0
+            panel.axline((middle, middle), slope=1, color="0.6", zorder=0)
             panel.set(xlabel=f"{noun} in the data", ylabel=f"{noun} in the samples")
         for panel, check in zip((shares, means, pairs, copies), self.checks.values()):
             title = f"{check.measure}\n{check.value:.3f} (a second sample: {check.second_sample:.3f})"

@@ -77,9 +77,8 @@ def _of_frames(data: Any, samples: Any) -> tuple[list[np.ndarray], list[str], np
         levels = list(enumerate(column.labels))[column.kind == "binary" :]
         features += [(k, level, f"{column.name} = {label}") for level, label in levels]
         features += [(k, np.nan, str(column.name))] * (not levels)
-    columns, level, names = map(
-        np.array, zip(*(features[k] for k in spread_out(len(features), _MOST_FEATURES)))
-    )
+    features = [features[k] for k in spread_out(len(features), _MOST_FEATURES)]
+    columns, level, names = map(np.array, zip(*features))
     codes = [x[_rows(x, len(columns))][:, columns] for x in np.split(schema.encode(both), [len(parts[0])])]
     return [np.where(np.isnan(x + level), x, x == level) for x in codes], names.tolist(), columns
 

@@ -49,6 +49,22 @@ def test_the_two_figures_follow_their_definitions():
     assert not report
 
 
+@pytest.mark.parametrize("share", [0, 0.08])
+@pytest.mark.parametrize(("count", "noise"), [(3, 0.1), (8, 0.05), (20, 0.1), (12, 0.2)])
+def test_a_small_cluster_that_is_lost_or_overweighted_is_seen(count, noise, share):
+    patterns = torch.rand(count, 120) < 0.5
+
+    def rows(first):
+        sizes = [round(2000 * first)] + [round(2000 * (1 - first) / (count - 1))] * (count - 1)
+        labels = torch.repeat_interleave(torch.tensor(sizes))
+        return patterns[labels] ^ (torch.rand(len(labels), 120) < noise)
+
+    report = compare(rows(0.02), rows(share))
+    # With few clusters a large one is cut in two, and the halves' shares have a standard error of 0.011.
+    assert -0.003 < report.cluster_distance - abs(share - 0.02) < (0.05 if count == 3 else 0.01)
+    assert "holds 2.0% of the data" in report.checks["clusters"].verdict
+
+
 def test_the_second_sample_is_what_a_second_sample_gives():
     reports = [compare(clustered(600)[0], clustered(200)[0], clusters=5) for _ in range(16)]
     assert sum(map(bool, reports)) >= 14
