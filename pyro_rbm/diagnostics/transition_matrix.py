@@ -1,9 +1,11 @@
 """Exactly how a small model's Gibbs chain mixes."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,13 +14,22 @@ from .._util.memory import require_memory
 from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..data.rows import Rows
-from ..layers import Layer
 from ..models.distribution import RBMDistribution
 from ..models.rbm import RBM, machine_of
 from ..partition.enumeration import all_states, state_count
 
 MOST_PAIRS = 2**26  # of a visible and a hidden state
 _MOST_SWEEPS = 2**62
+# Ctrl-C is answered only between two calls of linear algebra, so each call is kept under about a second.
+_DENSE_STATES, _MULTIPLY_ADDS = 1024, 2**32  # in an eigendecomposition, and in a product
+_RESTARTS = 50  # of the Lanczos iteration; more would take as long as finding every eigenvalue
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A square matrix product, made in blocks of rows."""
+    count = len(left)
+    require_memory(16 * count**2, left.device, f"A {count:,} × {count:,} matrix", "Use fewer units.")
+    return torch.cat([rows @ right for rows in left.split(max(_MULTIPLY_ADDS // right.numel(), 1))])
 
 
 class ExactMixing:
@@ -44,25 +55,36 @@ class ExactMixing:
     @cached_property
     def transition(self) -> Tensor:
         """(states, states) $P$, whose rows sum to one."""
-        count = len(self.states)
-        require_memory(
-            8 * count**2, self.states.device, f"A {count:,} × {count:,} matrix", "Use fewer visible units."
-        )
-        return self._up @ self._down
+        return _product(self._up, self._down)
+
+    def _half(self) -> Tensor:
+        """The matrix $H$, with no more rows than columns, for which $H H^T$ has the eigenvalues of $P$."""
+        half = (self._up * self._down.T).sqrt_()
+        return half.T if len(half) > half.shape[1] else half
 
     @cached_property
     def eigenvalues(self) -> Tensor:
-        """Those of $P$ that may be other than zero, from 1 downwards. All are real and non-negative."""
-        half = (self._up * self._down.T).sqrt()  # P is similar to half @ half.T
-        return (
-            torch.linalg.eigvalsh(half.T @ half if len(half) > half.shape[1] else half @ half.T)
-            .flip(0)
-            .clamp(0, 1)
-        )
+        """Those of $P$ that may be other than zero, from 1 downwards. All are real and non-negative.
 
-    @property
+        If both layers have thousands of states, this is one long call that cannot be interrupted.
+        """
+        half = self._half()
+        return torch.linalg.eigvalsh(_product(half, half.T)).flip(0).clamp(0, 1)
+
+    @cached_property
     def spectral_gap(self) -> float:
         r"""$1 - \lambda_2$. Below about $10^{-15}$ it is lost to rounding."""
+        from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
+
+        if (count := min(self._up.shape)) > _DENSE_STATES:
+            half = self._half().cpu().numpy()
+            marginal = self.stationary if count == len(self.states) else self.stationary @ self._up
+            top = marginal.sqrt().cpu().numpy()  # the eigenvector of 1
+            # Without that eigenvector and shifted by one, the largest eigenvalue is 1 + λ₂.
+            shifted = LinearOperator((count, count), lambda x: x + half @ (x @ half) - top * (top @ x))
+            start = np.random.default_rng(0).normal(size=count)
+            with suppress(ArpackNoConvergence):  # as when many modes are nearly frozen
+                return float(np.clip(2 - eigsh(shifted, 1, v0=start, maxiter=_RESTARTS)[0][0], 0, 1))
         return 1 - float(self.eigenvalues[1:2].sum())
 
     @property
@@ -71,7 +93,7 @@ class ExactMixing:
         return 1 / self.spectral_gap if self.spectral_gap else math.inf
 
     def _law(self, start: Any) -> Tensor:
-        layer: Layer = self._machine.visible
+        layer = self._machine.visible
         if start is None:
             return torch.full_like(self.stationary, 1 / len(self.states))
         v = torch.cat(list(Rows(start, layer, name="start").chunks()))
@@ -116,7 +138,8 @@ class ExactMixing:
             return 0
         # Bisect with the powers of the smaller layer's transition matrix.
         on_hidden = len(self._down) < len(self._up)
-        law, powers = (law @ self._up, [self._down @ self._up]) if on_hidden else (law, [self.transition])
+        law = law @ self._up if on_hidden else law
+        powers = [_product(self._down, self._up) if on_hidden else self.transition]
 
         def far(law: Tensor) -> bool:
             return bool(self.distance(law @ self._down if on_hidden else law) >= distance)
@@ -126,7 +149,7 @@ class ExactMixing:
         while far(law @ powers[-1]):
             if 2 ** len(powers) > _MOST_SWEEPS:
                 return math.inf
-            square = powers[-1] @ powers[-1]
+            square = _product(powers[-1], powers[-1])
             powers.append(square / square.sum(1, keepdim=True))
         sweeps = 1 + on_hidden
         for exponent, power in reversed(list(enumerate(powers))):
@@ -147,15 +170,13 @@ def exact_mixing(model: RBM | RBMDistribution) -> ExactMixing:
     machine = machine_of(model)
     if machine.batch_shape:
         raise ValueError(f"exact_mixing takes one RBM, not a batch of shape {tuple(machine.batch_shape)}.")
-    if state_count(machine.visible) * state_count(machine.hidden) > MOST_PAIRS:
+    if (pairs := state_count(machine.visible) * state_count(machine.hidden)) > MOST_PAIRS:
         raise ValueError(
             "exact_mixing lists every (v, h), so it needs discrete layers with at most "
             f"2^{MOST_PAIRS.bit_length() - 1} states together, and this model has {machine.visible} and "
             f"{machine.hidden}. Use coupling_bound or diagnose."
         )
-    size = 32 * state_count(machine.visible) * state_count(machine.hidden)
-    size += 32 * sum(state_count(layer) * layer.width for layer in (machine.visible, machine.hidden))
-    require_memory(
-        size, machine.weight.device, "The table of every (v, h)", "Use a smaller model, or coupling_bound."
-    )
+    size = 32 * (pairs + sum(state_count(layer) * layer.width for layer in (machine.visible, machine.hidden)))
+    remedy = "Use a smaller model, or coupling_bound."
+    require_memory(size, machine.weight.device, "The table of every (v, h)", remedy)
     return ExactMixing(machine)

@@ -8,6 +8,7 @@ from oracle import SIGNIFICANCE, Truth, p_value, random_rbm, state_index
 from scipy import stats
 
 from pyro_rbm import RBM, GaussianLayer, coupling_bound, exact_mixing
+from pyro_rbm.diagnostics import transition_matrix
 from pyro_rbm.diagnostics.coupling import _draw_together
 
 
@@ -30,6 +31,19 @@ def test_exact_mixing_agrees_with_enumeration(visible, hidden):
         np.testing.assert_allclose(distances[:6], expected, atol=1e-12)
         if distances[-1] < 0.02:
             assert exact.mixing_time(exact.states[start], 0.02) == (distances >= 0.02).sum()
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0, 8.0])
+@pytest.mark.parametrize("sizes", [(6, 7), (7, 6)])
+def test_a_large_model_has_its_gap_without_the_whole_spectrum(sizes, scale, monkeypatch):
+    rbm = random_rbm(*sizes, scale, dtype=torch.float64)
+    whole = exact_mixing(rbm)
+    gap, transition = whole.spectral_gap, whole.transition
+    monkeypatch.setattr(transition_matrix, "_DENSE_STATES", 8)
+    monkeypatch.setattr(transition_matrix, "_MULTIPLY_ADDS", 2**16)
+    monkeypatch.setattr(torch.linalg, "eigvalsh", None)
+    assert exact_mixing(rbm).spectral_gap == pytest.approx(gap, abs=1e-12)
+    torch.testing.assert_close(exact_mixing(rbm).transition, transition)
 
 
 def test_separated_modes_take_long():
