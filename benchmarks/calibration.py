@@ -141,13 +141,8 @@ def share(flags: list[bool]) -> str:
 
 def narrow_models(seeds: range) -> None:
     outcomes = [narrow_trial(seed) for seed in seeds]
-    table(
-        ["Runs with a narrow mode", "`converged`"],
-        (
-            [name, share([passed for kind, passed in outcomes if kind == name])]
-            for name in (FAR, LUCKY, NEGLIGIBLE)
-        ),
-    )
+    rows = [[name, share([ok for kind, ok in outcomes if kind == name])] for name in (FAR, LUCKY, NEGLIGIBLE)]
+    table(["Runs with a narrow mode", "`converged`"], rows)
 
 
 def small_models(seeds: range) -> None:
@@ -157,13 +152,10 @@ def small_models(seeds: range) -> None:
         "well mixed": [o for o in outcomes if o.well_mixed],
         "distance under 0.02, however short the run": [o for o in outcomes if o.distance < 0.02],
     }
-    table(
-        ["Runs", "`converged`", "`az.rhat < 1.01`"],
-        (
-            [name, share([o.converged for o in runs]), share([o.plain for o in runs])]
-            for name, runs in groups.items()
-        ),
-    )
+    rows = [
+        [name, share([o.converged for o in x]), share([o.plain for o in x])] for name, x in groups.items()
+    ]
+    table(["Runs", "`converged`", "`az.rhat < 1.01`"], rows)
     ratios = [
         o.burn_in / o.true_burn_in for o in outcomes if o.converged and o.burn_in and o.true_burn_in >= 10
     ]

@@ -1,22 +1,13 @@
 """The diagnostics and tempering on real models."""
 
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyro
 import torch
 from sklearn.cluster import KMeans
 
-from pyro_rbm import (
-    RBM,
-    BlockGibbs,
-    ParallelTempering,
-    VectorizedMCMC,
-    coupling_bound,
-    diagnose,
-    fit,
-    sample,
-)
+from pyro_rbm import RBM, BlockGibbs, ParallelTempering, VectorizedMCMC, coupling_bound, diagnose, fit, sample
 
 from .common import haplotypes, parser, published, seconds, table
 
@@ -24,31 +15,26 @@ CLUSTERS = 3
 
 
 def finished(
-    kernel: BlockGibbs, draws: int, warmup: int | str, chains: int, **options: object
+    kernel: BlockGibbs, draws: int, warmup: int | str, chains: int, **options: Any
 ) -> VectorizedMCMC:
     mcmc = VectorizedMCMC(kernel, draws, warmup, num_chains=chains, disable_progbar=True, **options)
     mcmc.run()
     return mcmc
 
 
+def verdict(mcmc: VectorizedMCMC) -> list[object]:
+    report = diagnose(mcmc)
+    time = f"{'' if report.converged else '≥ '}{report.autocorrelation_time:,.0f}"
+    return [report.converged, report.burn_in, time]
+
+
 def verdicts(folder: Path) -> None:
-    rbm = published(folder)
-
-    def rows() -> Iterator[list[object]]:
-        for sweeps, draws, warmup in ((1, 250, 250), (1, 500, 0), (20, 125, 125), (20, 1000, "auto")):
-            mcmc = finished(BlockGibbs(rbm, sweeps), draws, warmup, 256, save_params=[])
-            report = diagnose(mcmc)
-            time = f"{'' if report.converged else '≥ '}{report.autocorrelation_time:,.0f}"
-            automatic = " (auto)" * (warmup == "auto")
-            yield [
-                f"{mcmc.warmup_steps * sweeps:,}{automatic}",
-                f"{draws * sweeps:,}",
-                report.converged,
-                report.burn_in,
-                time,
-            ]
-
-    table(["Warm-up sweeps", "Kept sweeps", "`converged`", "`burn_in`", "Autocorrelation time"], rows())
+    rbm, rows = published(folder), []
+    for sweeps, draws, warmup in ((1, 250, 250), (1, 500, 0), (20, 125, 125), (20, 1000, "auto")):
+        mcmc = finished(BlockGibbs(rbm, sweeps), draws, warmup, 256, save_params=[])
+        automatic = " (auto)" * (warmup == "auto")
+        rows.append([f"{mcmc.warmup_steps * sweeps:,}{automatic}", f"{draws * sweeps:,}", *verdict(mcmc)])
+    table(["Warm-up sweeps", "Kept sweeps", "`converged`", "`burn_in`", "Autocorrelation time"], rows)
     first, second = (seconds(lambda: sample(rbm, 64, progress=False)) for _ in range(2))
     print(f"\n`sample(rbm, 64)`: {first:.1f} s with its test, and {second:.1f} s after that.")
 
@@ -64,6 +50,11 @@ def mode_changes(scores: torch.Tensor, centres: torch.Tensor) -> int:
     return sum(int(labels[core].diff().count_nonzero()) for labels, core in zip(nearest, inside))
 
 
+def shares(scores: torch.Tensor, centres: torch.Tensor) -> str:
+    labels = torch.cdist(scores.flatten(0, -2), centres).argmin(1)
+    return ", ".join(f"{share:.3f}" for share in labels.bincount(minlength=CLUSTERS) / len(labels))
+
+
 def tempering(folder: Path) -> None:
     data = torch.from_numpy(haplotypes(folder)).float()
     axes = torch.linalg.svd(data - data.mean(0), full_matrices=False).Vh[:2].T
@@ -72,43 +63,17 @@ def tempering(folder: Path) -> None:
     fit(rbm, data, progress=False)
     # Both samplers start in equilibrium, so that a slide out of a start is not counted as mixing.
     starts = {"v": finished(ParallelTempering(rbm), 1, 4000, 32, save_warmup=False).get_samples()["v"]}
-
-    def rows() -> Iterator[list[object]]:
-        for kernel, draws, warmup in ((BlockGibbs(rbm, 50), 3000, 0), (ParallelTempering(rbm), 4000, 500)):
-            mcmc = VectorizedMCMC(kernel, draws, warmup, starts, 32, disable_progbar=True, save_params=["v"])
-            time = seconds(mcmc.run)
-            scores, report = mcmc.get_samples(group_by_chain=True)["v"] @ axes, diagnose(mcmc)
-            changes = mode_changes(scores, centres)
-            shares = torch.cdist(scores.flatten(0, 1), centres).argmin(1).bincount(minlength=CLUSTERS) / (
-                32 * draws
-            )
-            time_of_draw = f"{'' if report.converged else '≥ '}{report.autocorrelation_time:,.0f}"
-            weights = ", ".join(f"{share:.3f}" for share in shares)
-            yield [
-                type(kernel).__name__,
-                f"{time:.1f} s",
-                changes,
-                f"{changes / time:.1f}",
-                weights,
-                time_of_draw,
-                report.converged,
-            ]
-
-    table(
-        [
-            "Kernel",
-            "Time",
-            "Mode changes",
-            "A second",
-            "Shares of the modes",
-            "Autocorrelation time",
-            "`converged`",
-        ],
-        rows(),
-    )
-    print(
-        "\nShares in the data:", torch.from_numpy(clusters.labels_).bincount().div(len(data)).numpy().round(3)
-    )
+    rows = []
+    for kernel, draws, warmup in ((BlockGibbs(rbm, 50), 3000, 0), (ParallelTempering(rbm), 4000, 500)):
+        mcmc = VectorizedMCMC(kernel, draws, warmup, starts, 32, disable_progbar=True, save_params=["v"])
+        time = seconds(mcmc.run)
+        scores = mcmc.get_samples(group_by_chain=True)["v"] @ axes
+        changes, (converged, _, correlation) = mode_changes(scores, centres), verdict(mcmc)
+        speed = [f"{time:.1f} s", changes, f"{changes / time:.1f}"]
+        rows.append([type(kernel).__name__, *speed, shares(scores, centres), correlation, converged])
+    columns = ["Time", "Mode changes", "A second", "Shares of the modes", "Autocorrelation time"]
+    table(["Kernel", *columns, "`converged`"], rows)
+    print("\nShares in the data:", shares(data @ axes, centres))
 
 
 def main() -> None:

@@ -15,14 +15,8 @@ from ..diagnostics.report import Report
 from ..diagnostics.runs import run_of
 from ..mcmc.result import MCMCResult
 from ..mcmc.site_series import Functions, stacked
-from ..sampling.convergence import (
-    FEWEST_DRAWS,
-    NESTED_LIMIT,
-    autocorrelation,
-    is_nested,
-    nested,
-    standardized,
-)
+from ..sampling import convergence
+from ..sampling.convergence import FEWEST_DRAWS, NESTED_LIMIT, standardized
 
 _TRACES, _TRACED_CHAINS, _TRACED_POINTS, _RANKED_CHAINS = 3, 8, 1000, 4
 _CHECKPOINTS, _RANKED_DRAWS = 24, 20
@@ -57,9 +51,7 @@ def _dashboard(run: MCMCResult, report: Report, asked: list[str]) -> Any:
     first = max(run.first("series", name) for name in run.names("series"))
     values = {name: x.cpu() for name, x in run.series(first).items()}
     sweeps = (run.dropped + first + 1 + np.arange(run.length - first)) * run.sweeps
-    slowest = sorted(
-        (name for name in values if name in report.series), key=lambda name: -report.series[name].time
-    )
+    slowest = sorted((name for name in report.series if name in values), key=lambda x: -report.series[x].time)
     shown = list(dict.fromkeys([next(iter(values)), slowest[0], *asked, *slowest]))[:_TRACES]
 
     figure, axes = subplots(2, 3, (13, 6.5))
@@ -71,23 +63,18 @@ def _dashboard(run: MCMCResult, report: Report, asked: list[str]) -> Any:
     axes[0, 0].legend(fontsize="small")
     _rhat_by_sweep(axes[1, 0], stacked(values), sweeps, run)
     kept = {name: x[:, run.warmup - first :] for name, x in values.items()}
-    _autocorrelation(
-        axes[1, 1], {name: kept[name] for name in dict.fromkeys([*shown, *slowest[:5]])}, run, report
-    )
+    correlated = {name: kept[name] for name in [*shown, *slowest[:5]]}
+    _autocorrelation(axes[1, 1], correlated, run, report)
     _ranks(axes[1, 2], kept[slowest[0]], slowest[0], (report.thinning or 1) // run.sweeps)
     figure.suptitle(report.headline, fontweight="bold")
     return figure
 
 
-def _spread(values: Tensor, count: int) -> Tensor:
-    """Chains from the lowest mean to the highest, so that one that is stuck is among them."""
-    places = torch.linspace(0, len(values) - 1, min(count, len(values))).round().long()
-    return values[values.mean(1).argsort()[places]]
-
-
 def _trace(panel: Any, values: Tensor, sweeps: np.ndarray, warmup: int, burn_in: int | None) -> None:
     step = -(-len(sweeps) // _TRACED_POINTS)
-    panel.plot(sweeps[::step], _spread(values, _TRACED_CHAINS)[:, ::step].T, linewidth=0.5, alpha=0.6)
+    # The chains range from the lowest mean to the highest, so that one that is stuck is among them.
+    places = torch.linspace(0, len(values) - 1, min(_TRACED_CHAINS, len(values))).round().long()
+    panel.plot(sweeps[::step], values[values.mean(1).argsort()[places], ::step].T, linewidth=0.5, alpha=0.6)
     panel.plot(sweeps[::step], values[:, ::step].mean(0), color="black", label="mean of all chains")
     if warmup:
         panel.axvspan(0, warmup, color="0.92", zorder=0, label="warm-up")
@@ -96,7 +83,7 @@ def _trace(panel: Any, values: Tensor, sweeps: np.ndarray, warmup: int, burn_in:
 
 
 def _ranks(panel: Any, values: Tensor, name: str, thinning: int) -> None:
-    """ArviZ takes draws to be independent, so they are thinned, and the chains are chosen blind."""
+    """ArviZ's test assumes independent draws, so they are thinned, and chains are not picked by their values."""
     parts = "halves" if len(values) == 1 else "chains"
     if len(values) == 1:
         values = values[0, : values.shape[1] // 2 * 2].reshape(2, -1)
@@ -111,24 +98,22 @@ def _ranks(panel: Any, values: Tensor, name: str, thinning: int) -> None:
 
 
 def _rhat_by_sweep(panel: Any, values: Tensor, sweeps: np.ndarray, run: MCMCResult) -> None:
-    ends = np.unique(
-        np.geomspace(min(2 * FEWEST_DRAWS, len(sweeps)), len(sweeps), _CHECKPOINTS).round().astype(int)
-    )
-    curves: dict[str, list[float]] = {"split": []} | ({"nested": []} if is_nested(run.superchains) else {})
-    for end in ends:
-        scores = standardized(values[:, min(end // 2, end - FEWEST_DRAWS) : end])
-        curves["split"].append(float(split_gelman_rubin(scores).nan_to_num(1).max()))
-        if "nested" in curves:
-            curves["nested"].append(float(nested(scores, run.superchains).rhat.nan_to_num(1).max()))
-    for label, curve in curves.items():
-        panel.loglog(sweeps[ends - 1], np.clip(np.array(curve) - 1, 1e-4, 1e2), marker=".", label=label)
+    checkpoints = np.geomspace(min(2 * FEWEST_DRAWS, len(sweeps)), len(sweeps), _CHECKPOINTS)
+    ends = np.unique(checkpoints.round().astype(int))
+    rhats: dict[str, Any] = {"split": split_gelman_rubin}
+    if convergence.is_nested(run.superchains):
+        rhats["nested"] = lambda scores: convergence.nested(scores, run.superchains).rhat
+    halves = (standardized(values[:, min(end // 2, end - FEWEST_DRAWS) : end]) for end in ends)
+    worst = np.array([[float(rhat(half).nan_to_num(1).max()) for rhat in rhats.values()] for half in halves])
+    for label, curve in zip(rhats, worst.T):
+        panel.loglog(sweeps[ends - 1], np.clip(curve - 1, 1e-4, 1e2), marker=".", label=label)
     panel.axhline(NESTED_LIMIT - 1, color="0.4", linestyle=":", label=f"{NESTED_LIMIT}")
     panel.set(xlabel="sweep", ylabel=r"$\hat R - 1$", title="worst R-hat of the latest half")
     panel.legend(fontsize="small")
 
 
 def _autocorrelation(panel: Any, values: dict[str, Tensor], run: MCMCResult, report: Report) -> None:
-    rho = autocorrelation(standardized(stacked(values)))
+    rho = convergence.autocorrelation(standardized(stacked(values)))
     lags = min(max(round(3 * (report.autocorrelation_time or 0) / run.sweeps), 10), len(rho) // 2 + 1)
     lines = panel.plot(np.arange(lags) * run.sweeps, rho[:lags])
     panel.axhline(0, color="0.4", linewidth=0.5)

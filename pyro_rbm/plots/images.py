@@ -1,7 +1,6 @@
 """Rows of units, shown as small pictures."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,8 @@ def _tile_shape(units: int, shape: Shape | None) -> Shape:
     return shape
 
 
-def _mosaic(rows: Tensor, shape: Shape | None, columns: int | None, **style: Any) -> tuple[Any, Any, Shape]:
-    """One image of all the tiles, which draws far faster than axes for each, and the tiles' pitch."""
+def _mosaic(rows: Tensor, shape: Shape | None, columns: int | None, **style: Any) -> tuple[Any, Any, int]:
+    """A figure and axes with all tiles in one image, which is quick to draw, and the pixels from tile to tile."""
     if len(rows) > _MOST_TILES:
         raise ValueError(f"{len(rows):,} pictures are too many to see. Pass at most {_MOST_TILES:,}.")
     height, width = _tile_shape(rows.shape[1], shape)
@@ -40,24 +39,14 @@ def _mosaic(rows: Tensor, shape: Shape | None, columns: int | None, **style: Any
     lines = -(-len(rows) // columns)
     tiles = np.full((lines * columns, height + 1, width + 1), np.nan, np.float32)
     tiles[: len(rows), :height, :width] = rows.reshape(-1, height, width).numpy()
-    image = (
-        tiles.reshape(lines, columns, height + 1, -1)
-        .swapaxes(1, 2)
-        .reshape(lines * (height + 1), -1)[:-1, :-1]
-    )
-    inches = min(0.8 * max(columns, lines), 10) / max(image.shape)
-    figure, axes = subplots(1, 1, (inches * image.shape[1] + 0.6, inches * image.shape[0] + 0.6))
-    axes[0, 0].imshow(image, interpolation="nearest", **style)
-    height_in_all, width_in_all = image.shape
-    axes[0, 0].set(
-        xticks=[],
-        yticks=[],
-        facecolor=_GAP,
-        xlim=(-1.5, width_in_all + 0.5),
-        ylim=(height_in_all + 0.5, -1.5),
-    )
-    axes[0, 0].spines[:].set_visible(False)
-    return figure, axes[0, 0], (height + 1, width + 1)
+    image = np.block([list(line) for line in np.split(tiles, lines)])[:-1, :-1]
+    high, wide = image.shape
+    inches = min(0.8 * max(columns, lines), 10) / max(high, wide)
+    figure, [[panel]] = subplots(1, 1, (inches * wide + 0.6, inches * high + 0.6))
+    panel.imshow(image, interpolation="nearest", **style)
+    panel.set(xticks=[], yticks=[], facecolor=_GAP, xlim=(-1.5, wide + 0.5), ylim=(high + 0.5, -1.5))
+    panel.spines[:].set_visible(False)
+    return figure, panel, width + 1
 
 
 @ordinary_torch()
@@ -101,7 +90,6 @@ def film_strip(
         shape: As for `samples`.
         site: The site of a run to show. By default, the visible one.
     """
-    pieces: Sequence[Tensor]
     if isinstance(draws, MCMC):
         run = run_of(draws)
         site = site or (run.kernel.target.visible if run.kernel and run.kernel.target else "v")
@@ -123,9 +111,7 @@ def film_strip(
     film = torch.cat([piece[::stride][:chains] for piece in pieces], 1).flatten(2)
     frames = min(positive_count(frames, "frames"), film.shape[1])
     times = np.linspace(0, film.shape[1] - 1, frames).round().astype(int).tolist()
-    figure, panel, (_, pitch) = _mosaic(
-        on_cpu(film[:, times], "draws").flatten(0, 1), shape, len(times), cmap="gray"
-    )
-    panel.set_xticks((np.arange(len(times)) + 0.5) * pitch - 1, [f"{(t + offset) * step:,}" for t in times])
+    figure, panel, pitch = _mosaic(on_cpu(film[:, times], "draws").flatten(0, 1), shape, frames, cmap="gray")
+    panel.set_xticks((np.arange(frames) + 0.5) * pitch - 1, [f"{(t + offset) * step:,}" for t in times])
     panel.set(xlabel=label, ylabel="chain")
     return figure

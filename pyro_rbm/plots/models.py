@@ -36,17 +36,15 @@ def history(histories: History | Sequence[History]) -> Any:
     columns = min(len(names), 3)
     lines = -(-len(names) // columns)
     figure, axes = subplots(lines, columns, (4 * columns, 3 * lines))
-    for panel, name in zip(axes.flat, names):
-        for layer, run in enumerate(runs):
-            if name in run.columns:
-                counter = next((counter for counter in _COUNTERS if counter in run.columns), None)
-                steps = run[counter] if counter else range(len(run[name]))
-                panel.plot(
-                    steps, run[name], marker=".", markersize=3, color=f"C{layer}", label=f"layer {layer + 1}"
-                )
-                panel.set(xlabel=counter or "step", title=literal(name.replace("_", " ")))
-        if name == "gradient_norm":
-            panel.set_yscale("log")
+    panels = dict(zip(names, axes.flat))
+    for layer, run in enumerate(runs):
+        counter = next((counter for counter in _COUNTERS if counter in run.columns), None)
+        for name in panels.keys() & run.columns.keys():
+            steps = run[counter] if counter else range(len(run[name]))
+            panels[name].plot(steps, run[name], f"C{layer}.-", markersize=3, label=f"layer {layer + 1}")
+            panels[name].set(xlabel=counter or "step", title=literal(name.replace("_", " ")))
+    if "gradient_norm" in panels:
+        panels["gradient_norm"].set_yscale("log")
     for panel in axes.flat[len(names) :]:
         panel.remove()
     if len(runs) > 1:
@@ -121,10 +119,8 @@ def _discrete_landscape(machine: Machine, temperature: float, figure: Any, panel
     levels = machine.visible.levels or ()
     half = len(levels) // 2
     down, across = _gray_code(levels[:half]), _gray_code(levels[half:])
-    lines = (
-        machine.visible.from_levels(torch.cat([code.expand(len(across), -1), across], 1)) for code in down
-    )
-    energy = temperature * torch.stack([machine.free_energy(v) for v in lines])
+    lines = (torch.cat([code.expand(len(across), -1), across], 1) for code in down)
+    energy = temperature * torch.stack([machine.free_energy(machine.visible.from_levels(x)) for x in lines])
     figure.colorbar(panel.imshow(energy.numpy(), cmap="viridis", aspect="auto"), label="free energy")
     for axis, codes, first in ((panel.yaxis, down, 0), (panel.xaxis, across, half)):
         labels = ["".join(map(str, code)) for code in codes.tolist()] if len(codes) <= _MOST_LABELS else []
@@ -137,19 +133,15 @@ def _real_landscape(machine: Machine, temperature: float, figure: Any, panel: An
     with own_random_numbers(machine.weight.device):
         v = settled(machine, dispersed(machine, 512), 100)
     margin = 0.1 * (v.amax(0) - v.amin(0))
-    axes = [
-        torch.linspace(low, high, _GRID).to(v) for low, high in zip(v.amin(0) - margin, v.amax(0) + margin)
-    ]
+    axes = [torch.linspace(*ends, _GRID).to(v) for ends in zip(v.amin(0) - margin, v.amax(0) + margin)]
     energy = temperature * machine.free_energy(torch.stack(torch.meshgrid(*axes, indexing="xy"), -1))
     if len(axes) == 1:
         panel.plot(axes[0], energy)
         panel.set(xlabel="unit 0", ylabel="free energy")
     else:
         top = energy.quantile(0.6).clamp(min=energy.min() + 1)  # the far corners would flatten the valleys
-        levels = torch.linspace(energy.min(), top, 21)
-        figure.colorbar(
-            panel.contourf(*axes, energy, levels, extend="max"), label="free energy", format="%.1f"
-        )
+        contours = panel.contourf(*axes, energy, torch.linspace(energy.min(), top, 21), extend="max")
+        figure.colorbar(contours, label="free energy", format="%.1f")
         panel.set(xlabel="unit 0", ylabel="unit 1")
 
 

@@ -7,7 +7,7 @@ from mixing_models import finished, two_modes
 from oracle import random_rbm
 from pyro.infer import MCMC
 
-from pyro_rbm import RBM, BlockGibbs, GaussianLayer, History, diagnose, plots
+from pyro_rbm import RBM, BlockGibbs, GaussianLayer, History, diagnose, fit, plots
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +60,13 @@ def test_history_has_a_panel_for_each_measure_and_a_line_for_each_layer():
     validation, gradient = plots.history([history, history]).axes
     assert [line.get_xydata().tolist() for line in validation.lines] == [[[10, -9], [20, -8]]] * 2
     assert gradient.get_yscale() == "log"
+
+
+def test_history_draws_a_default_fit_without_validation():
+    history = fit(RBM(6, 2), torch.rand(200, 6) < 0.3, progress=False)
+    panels = {panel.get_title(): panel for panel in plots.history(history).axes}
+    assert "validation" not in panels
+    assert list(panels["log likelihood"].lines[0].get_ydata()) == history["log_likelihood"]
 
 
 def test_principal_components_are_the_datas():
