@@ -16,10 +16,10 @@ from .data.rows import Rows
 from .data.tables import fill_cells
 from .layers import Layer
 from .models.distribution import RBMDistribution
-from .models.rbm import RBM, rows_of, single_machine, unit_of
+from .models.rbm import RBM, names_of, rows_of, schema_of, single_machine, unit_of
 from .partition.draws import trusted_annealing
 from .partition.incomplete_rows import IncompleteRows, free_energies, sums_over_gaps
-from .partition.likelihood import unit_conditional
+from .partition.likelihood import unit_conditional, unit_levels
 from .sampling.burn_in import NotConvergedError
 from .sampling.imputation import by_annealing
 from .sampling.regions import Regions
@@ -104,8 +104,8 @@ def impute(
     if not is_frame(data):
         filled = _with_known_cells(data, filled, machine.visible)
         return filled[0] if getattr(data, "ndim", 2) == 1 else filled
-    if isinstance(model, RBM) and model.schema:
-        return model.schema.fill(data, filled)
+    if schema := schema_of(model):
+        return schema.fill(data, filled)
     frame, gaps, guesses = data.copy(), v.isnan().cpu().numpy(), filled.cpu().double().numpy()
     if frame.shape[1] != machine.visible.size:
         raise ValueError("impute needs a DataFrame of category numbers, not of one-hot columns.")
@@ -126,12 +126,11 @@ def _with_known_cells(data: Any, filled: Tensor, visible: Layer) -> Tensor:
         dtype = filled.dtype if (gaps | (exact == filled)).all() else torch.float64
     if dtype.is_floating_point or gaps.any() or data.shape[-1] != visible.size:
         return exact.where(~gaps, filled).to(dtype if dtype.is_floating_point else torch.float64)
-    whole = data if isinstance(data, Tensor) else torch.from_numpy(_dense(data).astype(data.dtype.name))
-    return whole.to_dense().to(filled.device, copy=True).reshape(filled.shape)
-
-
-def _dense(array: Any) -> np.ndarray:
-    return array.toarray() if is_sparse(array) else np.asarray(array)
+    if not isinstance(data, Tensor):  # whole numbers, which float64 might round
+        data = torch.from_numpy(
+            np.array(data.toarray() if is_sparse(data) else data, data.dtype.name, order="C")
+        )
+    return data.to_dense().to(filled.device, copy=True).reshape(filled.shape)
 
 
 @ordinary_torch()
@@ -165,10 +164,10 @@ def classify(
     """
     _check_tolerance(tolerance)
     machine, unit = single_machine(model), unit_of(model, label)
-    visible, schema = machine.visible, model.schema if isinstance(model, RBM) else None
-    columns, frame = schema.names if schema else [], data if schema and is_frame(data) else None
-    if schema and frame is not None:
-        frame = frame.copy()
+    visible, schema, columns = machine.visible, schema_of(model), names_of(model)
+    labels, frame = schema.columns[unit].labels if schema else (), None
+    if schema and is_frame(data):
+        frame = data.copy()
         frame[columns[unit]] = None
         data = schema.encode(frame)
     rows = Rows.of_numbers(data, machine.weight)
@@ -176,8 +175,7 @@ def classify(
         raise ValueError(
             f"data has {rows.layer.size} columns. Pass {visible.size} with the label, or {visible.size - 1} without."
         )
-    target = _Label(machine, unit, schema.columns[unit].labels if schema else (), describe(unit, columns))
-    results = []
+    target, results = _Label(machine, unit, labels, describe(unit, columns)), []
     with progress_bar(len(rows), "Classifying", "rows", progress) as bar:
         for v in rows.chunks():
             after = v[:, unit + (v.shape[1] == visible.size) :]
@@ -185,8 +183,8 @@ def classify(
             check_values(v, visible, ANYTHING, columns=columns)
             results.append(target.probabilities(v, tolerance, bar.update))
     probabilities = torch.cat(results)
-    if schema and frame is not None:
-        return type(frame)(probabilities.cpu().numpy(), frame.index, list(schema.columns[unit].labels))
+    if frame is not None:
+        return type(frame)(probabilities.cpu().numpy(), frame.index, list(labels))
     return probabilities
 
 
@@ -194,11 +192,10 @@ class _Label:
     """One visible unit as the target of classification. `values` holds its value for each class."""
 
     def __init__(self, machine: Machine, unit: int, codes: tuple[Any, ...], name: str) -> None:
-        self.machine, self.unit, self.name, visible = machine, unit, name, machine.visible
-        self.levels = [n for part in visible.parts for n in part.levels or (0,) * part.size][unit]
-        if self.levels:
-            index = torch.arange(self.levels, device=machine.weight.device)
-            self.values = visible.from_levels(index[:, None].expand(-1, visible.size))[:, unit]
+        part, local, _ = machine.visible.locate(unit)
+        self.machine, self.unit, self.name, self.discrete = machine, unit, name, bool(part.levels)
+        if self.discrete:
+            self.values = unit_levels(machine.visible, unit)[:, local]
         elif codes:
             self.values = machine.weight.new_tensor(codes)
         else:
@@ -210,7 +207,7 @@ class _Label:
     def probabilities(self, v: Tensor, tolerance: float, advance: Callable[[int], object]) -> Tensor:
         result, complete = v.new_empty(len(v), len(self.values)), ~v.isnan().any(1)
         exact = complete | sums_over_gaps(self.machine)
-        direct = complete & bool(self.levels)
+        direct = complete & self.discrete
         if direct.any():
             result[direct] = self._given_the_rest(v[direct])
         if (summed := exact & ~direct).any():
@@ -234,12 +231,12 @@ class _Label:
 
     def _by_imputation(self, row: Tensor, tolerance: float) -> Tensor:
         """The exact probabilities, averaged over joint draws of the row's gaps until the average is precise."""
-        if not self.levels:
+        if not self.discrete:
             raise ValueError(
                 f"With so large a hidden layer, rows with gaps need a discrete label, and {self.name} holds "
                 "numbers. Declare it with .astype('category') and build the model again, or impute the rows first."
             )
-        copies, found = self._with(row, torch.nan).repeat(_DRAWS, 1), row.new_empty(0, self.levels)
+        copies, found = self._with(row, torch.nan).repeat(_DRAWS, 1), row.new_empty(0, len(self.values))
         while not len(found) or found.std(0).max() > tolerance * len(found) ** 0.5:
             completed = _guess(self.machine, copies, True, tolerance, lambda rows: None)
             found = torch.cat([found, self._given_the_rest(completed)])

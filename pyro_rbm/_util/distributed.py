@@ -52,10 +52,6 @@ class Ranks:
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         return Ranks.current()
 
-    def share(self, count: int) -> int:
-        """This rank's part of `count` things."""
-        return len(range(self.rank, count, self.size))
-
     def gather(self, value: Value) -> list[Value]:
         """Each rank's value, in order."""
         values: list[Any] = [value] * self.size

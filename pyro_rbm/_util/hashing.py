@@ -12,6 +12,7 @@ def digest(tensors: Mapping[str, Tensor], text: str = "") -> str:
     state = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         state.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel() and not tensor.is_meta:
+        hollow = tensor.is_meta and type(tensor.detach()) is Tensor  # a subclass may keep values elsewhere
+        if tensor.numel() and not hollow:
             state.update(tensor.detach().cpu().contiguous().unsqueeze(-1).view(torch.uint8).numpy().data)
     return state.hexdigest()

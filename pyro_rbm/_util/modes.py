@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from .private import swap_jit_state
+
 
 @contextmanager
 def ordinary_torch(default_device: bool = False) -> Iterator[None]:
@@ -32,9 +34,8 @@ def ordinary_torch(default_device: bool = False) -> Iterator[None]:
 @contextmanager
 def untraced() -> Iterator[None]:
     """Hide a block from the JIT's tracer."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    state = swap_jit_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        swap_jit_state(state)

@@ -138,9 +138,8 @@ class Machine:
         """The largest singular value of the weights between Gaussian units, if there are any."""
         if not any(part.continuous for part in self.hidden.parts):
             return None
-        block = self.weights.matrix().detach()[..., self.visible.continuous_rows, :][
-            ..., self.hidden.continuous_rows
-        ]
+        rows, columns = self.visible.continuous_rows, self.hidden.continuous_rows
+        block = self.weights.matrix().detach()[..., rows, :][..., columns]
         precise = torch.promote_types(block.dtype, torch.float32)
         return torch.linalg.matrix_norm(block.to(precise), 2).max() if block.numel() else None
 

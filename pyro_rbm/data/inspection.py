@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..layers import Layer
+from .arrays import describe
 from .rows import CHUNK, Rows
 
 _SMALLEST_RANGE = 0.05  # a Bernoulli unit barely feels a column that varies less than this
@@ -29,19 +30,20 @@ def are_probabilities(data: Any, slack: float = 0.0) -> bool:
         piece = rows.source[start : start + step]
         if (piece < -slack).max() or (piece > 1 + slack).max():
             return False
-    low, high = _extremes(rows.overview())
+    low, high = extremes(rows.overview())
     ranges = (high - low)[high > low] if (high > low).any() else high[high > 0]
     return not len(ranges) or bool(ranges.median() >= _SMALLEST_RANGE)
 
 
-def _extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's least and greatest value, leaving out NaN."""
-    return rows.nan_to_num(torch.inf).amin(0), rows.nan_to_num(-torch.inf).amax(0)
+def extremes(rows: Tensor) -> Tensor:
+    """Two rows: each column's least and greatest value. NaN is left out, unless a column has nothing else."""
+    ends = torch.stack([rows.nan_to_num(torch.inf).amin(0), rows.nan_to_num(-torch.inf).amax(0)])
+    return ends.masked_fill(ends.isinf(), torch.nan)
 
 
 def _unresolved(rows: Tensor, dtype: torch.dtype, steps: float) -> Tensor:
     """Which columns span fewer than `steps` neighbouring numbers of `dtype`, or come as near to overflow if squared."""
-    limits, (low, high) = torch.finfo(dtype), _extremes(rows)
+    limits, (low, high) = torch.finfo(dtype), extremes(rows)
     span, size = high - low, torch.maximum(low.abs(), high.abs())
     extreme = (size * steps > limits.max**0.5) | (span < steps * limits.tiny**0.5)
     return (span > 0) & ((span < steps * limits.eps * size) | extreme)
@@ -77,9 +79,9 @@ def require_resolved(rows: Rows, trained: Callable[[], Layer | None]) -> None:
         blurred &= torch.zeros_like(blurred).index_fill(0, units[far], True)
     if blurred.any():
         unit = int(blurred.nonzero()[0])
-        low, high = (float(end[unit]) for end in _extremes(values))
+        low, high = extremes(values)[:, unit].tolist()
         remedy = "Subtract" if dtype == torch.float64 else "Convert the model with .double(), or subtract"
         raise ValueError(
-            f"{rows.name} has values from {low!r} to {high!r} in {rows.describe(unit)}, which a {dtype} model "
+            f"{rows.name} has values from {low!r} to {high!r} in {describe(unit, rows.columns)}, which a {dtype} model "
             f"cannot resolve. {remedy} that column's offset and divide by its spread."
         )

@@ -1,7 +1,7 @@
 """A data set that is read one batch at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,21 +9,16 @@ from torch import Tensor
 
 from .._util.modes import ordinary_torch
 from ..layers import GaussianLayer, Layer
-from .arrays import (
-    ANYTHING,
-    STRICT,
-    Allow,
-    as_tensor,
-    as_values,
-    check_width,
-    columns_of,
-    describe,
-    is_sparse,
-)
+from .arrays import ANYTHING, STRICT, Allow, as_tensor, as_values, check_width, columns_of, is_sparse
 
 CHUNK = 2**20  # numbers held at once while passing over a data set
 _REORDERED = 2**28  # bytes up to which a column-major array is worth copying, for faster batches
 _OVERVIEW = 256  # rows that show a column's magnitude and spread well enough
+
+
+def any_numbers(size: int, like: Tensor) -> Layer:
+    """A layer that accepts any finite numbers, and reads them in the dtype and on the device of `like`."""
+    return GaussianLayer(size).map(lambda tensor: tensor.to(like))
 
 
 class Rows:
@@ -64,11 +59,7 @@ class Rows:
         like = torch.empty(0, dtype=torch.float64, device=device) if like is None else like
         data = data if hasattr(data, "shape") else as_tensor(data, like.double(), name)
         width = max(data.shape[-1], 1) if data.shape else 1
-        return Rows(data, GaussianLayer(width).map(lambda tensor: tensor.to(like)), ANYTHING, name)
-
-    def describe(self, unit: int) -> str:
-        """Words for a unit in an error message, such as "column 'age'" or "unit 7"."""
-        return describe(unit, self.columns)
+        return Rows(data, any_numbers(width, like), ANYTHING, name)
 
     def overview(self) -> Tensor:
         """A few evenly spaced rows, unchecked, in float64 on the CPU."""
@@ -89,8 +80,14 @@ class Rows:
         for start in range(0, len(self), rows):
             yield self.chunk(start, min(start + rows, len(self)))
 
+    def checked(self) -> Self:
+        """These rows, after a pass that raises for a bad one now, rather than in the middle of a long job."""
+        for _ in self.chunks():
+            pass
+        return self
+
     def take(self, index: Tensor) -> Tensor:
-        """The rows at `index`. They are not checked again: pass over `chunks` once first."""
+        """The rows at `index`. They are not checked again: call `checked`, or pass over `chunks`, first."""
         if isinstance(self.source, Tensor):
             picked = self.source.index_select(0, index.to(self.source.device))
         else:

@@ -20,24 +20,20 @@ _MOST_CODES = 32  # distinct whole numbers up to which a column of numbers may b
 
 @dataclass(frozen=True)
 class Column:
-    """One column, which is one unit."""
+    """One column, which is one unit. `labels` has the cell behind each level, or a real column's few codes."""
 
     name: Any
     kind: Literal["real", "binary", "categorical"]
-    labels: tuple[
-        Any, ...
-    ] = ()  # the value behind each level; of a real column, its values if they look like codes
+    labels: tuple[Any, ...] = ()
     dtype: str = "float64"
     ordered: bool = False
 
     @staticmethod
     def of(series: "pd.Series", max_categories: int) -> "Column":
-        import pandas as pd
-
         name, values = series.name, _cells(series).dropna().infer_objects()
         if values.empty:
             raise ValueError(f"Column {name!r} has no values. Drop it.")
-        declared, dtype = isinstance(series.dtype, pd.CategoricalDtype), _dtype_name(series)
+        declared, dtype = series.dtype.name == "category", _dtype_name(series)
         if values.dtype.kind in "iuf" and not declared:
             return Column._of_numbers(name, values, dtype, max_categories)
         if values.dtype.kind == "b" and not declared:

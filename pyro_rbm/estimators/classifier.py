@@ -1,7 +1,6 @@
 """A DBN classifier with scikit-learn's interface."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -10,13 +9,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
 
 from .._util.checks import positive_count
 from .._util.distributed import local
 from .._util.modes import ordinary_torch
-from ..data.rows import CHUNK, Rows
-from ..layers import GaussianLayer
+from ..data.rows import CHUNK, Rows, any_numbers
 from ..models.dbn import DBN
 from ..training.dbn.classifier import UNLABELLED, ClassifierOptions, fit_classifier
 from ..training.dbn.layerwise import fit_dbn
@@ -103,9 +100,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         """Train on `X`, a dense or sparse `(n_samples, n_features)` matrix, and labels of any kind."""
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=FLOATS)
         classes, numbers = self._numbered(y)
-        sizes: Any = (
-            [self.hidden_sizes] if isinstance(self.hidden_sizes, Integral) else list(self.hidden_sizes)
-        )
+        sizes: Any = [self.hidden_sizes] if np.isscalar(self.hidden_sizes) else self.hidden_sizes
         tuning: dict[str, Any] = {
             "epochs": self.epochs,
             "batch_size": self.batch_size,
@@ -162,7 +157,7 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self, "network_")
         X = validate_data(self, X, accept_sparse="csr", dtype=FLOATS, reset=False)
         step = max(CHUNK // max(layer.size for layer in self.dbn_.layers), 1)
-        chunks = Rows(X, GaussianLayer(X.shape[1]).map(Tensor.double)).chunks(step)
+        chunks = Rows(X, any_numbers(X.shape[1], next(self.network_.parameters()))).chunks(step)
         return torch.cat([self.network_(x).log_softmax(1) for x in chunks]).numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:

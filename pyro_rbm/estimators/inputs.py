@@ -39,7 +39,7 @@ def layer_for(X: Any, visible: str) -> Layer:
 
 def within(X: Any, layer: Layer, visible: str) -> Any:
     """`X` with values that the layer can take."""
-    if layer.continuous or (excess := _excess(X)) <= 0:
+    if layer.continuous or (excess := max(-X.min(), X.max() - 1)) <= 0:
         return X
     if visible == "auto" and excess > _ROUNDING:
         raise ValueError(
@@ -49,7 +49,3 @@ def within(X: Any, layer: Layer, visible: str) -> Any:
     if not sparse.issparse(X):
         return X.clip(0, 1)
     return type(X)((X.data.clip(0, 1), X.indices, X.indptr), X.shape)
-
-
-def _excess(X: Any) -> float:
-    return float(max(-X.min(), X.max() - 1))

@@ -13,9 +13,10 @@ from .._util.modes import ordinary_torch
 from ..core.machine import Machine
 from ..core.weights import Dense
 from ..data.arrays import SOFT, as_tensor
-from ..data.rows import CHUNK, Rows
+from ..data.rows import CHUNK, Rows, any_numbers
 from ..layers import BernoulliLayer, GaussianLayer, Layer
 from ..models.rbm import RBM
+from ..partition.likelihood import pseudo_log_likelihoods
 from ..training.negative import require_chains
 from .inputs import FLOATS, layer_for, stream, within
 from .updates import start, trained
@@ -85,7 +86,7 @@ class RBMTransformer(BernoulliRBM):
     def gibbs(self, v: Any) -> np.ndarray:
         """The visible layer after one sweep from each row of `v`: booleans, or numbers for Gaussian units."""
         machine = self._machine()
-        rows = Rows(v, _any_numbers(machine), name="v")
+        rows = Rows(v, any_numbers(machine.visible.size, machine.weight), name="v")
         with self._stream():
             h = machine.hidden.draw(machine.hidden_field(rows.chunk(0, len(rows))))
             drawn = machine.visible.draw(machine.visible_field(h)).numpy()
@@ -101,10 +102,11 @@ class RBMTransformer(BernoulliRBM):
         """
         machine = self._machine().map(Tensor.double)
         X = validate_data(self, X, accept_sparse="csr", dtype=FLOATS, reset=False)
-        rows = Rows(X, _any_numbers(machine))
-        chunks = rows.chunks(max(CHUNK // 16 // machine.hidden.size, 1))
-        real = machine.visible.continuous
-        return torch.cat([-machine.free_energy(v) if real else _pseudo(machine, v) for v in chunks]).numpy()
+        rows = Rows(X, any_numbers(machine.visible.size, machine.weight))
+        chunks = rows.chunks(max(CHUNK // 16 // machine.hidden.size, 1))  # small enough to stay in cache
+        if machine.visible.continuous:
+            return -torch.cat([machine.free_energy(v) for v in chunks]).numpy()
+        return torch.cat([pseudo_log_likelihoods(machine, v) for v in chunks]).numpy()
 
     @ordinary_torch()
     def to_rbm(self) -> RBM:
@@ -140,11 +142,11 @@ class RBMTransformer(BernoulliRBM):
         return self
 
     def _keep(self, machine: Machine, h: Tensor, dtype: Any) -> None:
-        scale = machine.visible.parameters["log_scale"].exp() if machine.visible.continuous else None
-        self.scale_ = None if scale is None else scale.numpy().astype(dtype)
-        self.components_ = (
-            (machine.weights.matrix().T / (1 if scale is None else scale)).numpy().astype(dtype)
-        )
+        weight, self.scale_ = machine.weights.matrix().T, None
+        if machine.visible.continuous:
+            scale = machine.visible.parameters["log_scale"].exp()
+            weight, self.scale_ = weight / scale, scale.numpy().astype(dtype)
+        self.components_ = weight.numpy().astype(dtype)
         self.intercept_hidden_ = machine.hidden.bias.numpy().astype(dtype)
         self.intercept_visible_ = machine.visible.bias.numpy().astype(dtype)
         self.h_samples_ = h.numpy().astype(dtype)
@@ -162,22 +164,3 @@ class RBMTransformer(BernoulliRBM):
             weight = weight * scale[:, None]
         hidden = BernoulliLayer(weight.shape[1]).replace(bias=as_tensor(self.intercept_hidden_, like))
         return Machine(visible.replace(bias=as_tensor(self.intercept_visible_, like)), hidden, Dense(weight))
-
-
-def _any_numbers(machine: Machine) -> Layer:
-    return GaussianLayer(machine.visible.size).map(lambda x: x.to(machine.weight))
-
-
-def _pseudo(machine: Machine, v: Tensor) -> Tensor:
-    """Each unit's value x against 1 - x, which is how `BernoulliRBM` scores grey levels too."""
-    field, change = machine.hidden_field(v), 1 - 2 * v
-    flipped = [
-        machine.hidden.log_normalizer(field.addr(step, row))
-        for step, row in zip(change.T, machine.weights.matrix())
-    ]
-    gain = (
-        torch.stack(flipped, 1)
-        - machine.hidden.log_normalizer(field)[:, None]
-        + change * machine.visible.bias
-    )
-    return torch.nn.functional.logsigmoid(-gain).sum(1)

@@ -198,6 +198,15 @@ class Layer(metaclass=Family):
         """The single-family layers that stand side by side in this one."""
         return (self,)
 
+    def locate(self, unit: int) -> tuple["Layer", int, slice]:
+        """The part that holds this unit, the unit's number within it, and the part's entries of the statistic."""
+        row = 0
+        for part in self.parts:
+            if unit < part.size:
+                break
+            unit, row = unit - part.size, row + part.width
+        return part, unit, slice(row, row + part.width)
+
     @property
     def continuous_rows(self) -> list[int]:
         """The entries of the statistic that belong to `continuous` units."""

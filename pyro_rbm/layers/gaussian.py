@@ -89,10 +89,8 @@ class GaussianLayer(Layer):
             return layer
         # A constant column has no spread to offer, and keeps its scale unless that is far from its magnitude.
         size, step = mean.abs(), torch.finfo(mean.dtype).eps * mean.abs()
-        kept = (
-            torch.ones_like(size).clamp(_CONSTANT_STEPS * step, _CONSTANT_SCALE * size).where(size > 0, 1.0)
-        )
-        change = torch.where(variance > step.square(), variance.sqrt(), kept).log()
+        kept = torch.ones_like(size).clamp(_CONSTANT_STEPS * step, _CONSTANT_SCALE * size)
+        change = torch.where(variance > step.square(), variance.sqrt(), kept.where(size > 0, 1.0)).log()
         return layer.replace(log_scale=self.parameters["log_scale"] + change)
 
     def floors(self) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ class Family(ABCMeta):
         base = [parent for parent in cls.__mro__ if isinstance(parent, Family)][-1]
 
         def height(*names: str) -> int:
+            """How many classes up the nearest definition of any of these names is."""
             return next(i for i, parent in enumerate(cls.__mro__) if vars(parent).keys() & set(names))
 
         stale = [name for name in _SHORTCUTS if height(name) > height(*LAW)]

@@ -145,7 +145,8 @@ class MixedLayer(Layer):
         return _join([part.contains(piece, soft) for part, piece in self._units(x)])
 
     def expects(self, unit: int) -> str:
-        return [part.expects(i) for part in self._parts for i in range(part.size)][unit]
+        part, unit, _ = self.locate(unit)
+        return part.expects(unit)
 
     def matching(self, mean: Tensor, variance: Tensor | None = None, prior: float = 0.0) -> Self:
         variances = [None] * len(self._parts) if variance is None else variance.split(self._widths, -1)

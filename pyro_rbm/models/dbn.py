@@ -15,7 +15,6 @@ from .._util.distributed import Ranks
 from .._util.memory import require_memory
 from .._util.modes import ordinary_torch
 from ..core.machine import Machine
-from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow
 from ..data.rows import CHUNK, Rows
 from ..layers import BernoulliLayer, Layer, LayerLike, as_layer
@@ -27,9 +26,7 @@ from .network import network
 from .rbm import RBM
 from .stack import Stack, ascend, descend
 
-_STARTING_ROWS = (
-    2048  # of the data, for chains to start from: more cover rarer modes, and take longer to pass up
-)
+_STARTING_ROWS = 2048  # for chains to start from: more cover rarer modes, and take longer to pass up
 
 
 class DBN(Module):
@@ -77,11 +74,8 @@ class DBN(Module):
         >>> DBN.from_rbms([RBM(6, 5), RBM(5, 4)]).layers
         [BernoulliLayer(6), BernoulliLayer(5), BernoulliLayer(4)]
         """
-        if (
-            not isinstance(rbms, Sequence | nn.ModuleList)
-            or not rbms
-            or not all(isinstance(x, RBM) for x in rbms)
-        ):
+        listed = isinstance(rbms, Sequence | nn.ModuleList) and all(isinstance(x, RBM) for x in rbms)
+        if not listed or not rbms:
             raise TypeError(f"from_rbms takes a list of RBMs, not {rbms!r}.")
         for below, above in pairwise(rbms):
             if repr(below.hidden) != repr(above.visible):
@@ -142,12 +136,10 @@ class DBN(Module):
         return self
 
     def _recognition(self, generative: Sequence[Machine]) -> list[Machine]:
-        return [
-            machine
-            if self.tied
-            else replace(machine, weights=Dense(getattr(self, f"recognition_weight_{depth}")))
-            for depth, machine in enumerate(generative)
-        ]
+        if self.tied:
+            return list(generative)
+        own = (getattr(self, f"recognition_weight_{depth}") for depth in range(len(generative)))
+        return [replace(down, weights=down.weights.replace(weight)) for down, weight in zip(generative, own)]
 
     def stack(self) -> Stack:
         """The checked, detached model. It shares memory with the parameters."""
@@ -235,8 +227,7 @@ class DBN(Module):
             samples: $K$. One gives the variational bound, and more approach the likelihood.
             progress: Whether to show progress bars.
         """
-        stack, rows, samples = self.stack(), self.rows(data), positive_count(samples, "samples")
-        sum(map(len, rows.chunks()))  # a bad row is found before the annealing, not after it
+        stack, rows, samples = self.stack(), self.rows(data).checked(), positive_count(samples, "samples")
         log_partition = estimate_log_partition(stack.top, method, stack.top_rows(rows), progress)
         return Ranks.current().broadcast(stack.bound(rows, log_partition, samples, progress))
 
@@ -248,14 +239,13 @@ class DBN(Module):
         >>> DBN([6, 5, 4]).features(torch.ones(2, 6), layer=1).shape
         torch.Size([2, 5])
         """
-        stack = self.stack()
-        upward = [*stack.recognition, stack.top][: self._depth(layer)]
+        upward = self.stack().upward[: self._depth(layer)]
         return self._map(lambda v: ascend(upward, v, draw=False)[-1], data, upward[-1].hidden.size)
 
     def reconstruct(self, data: Any, layer: int = -1) -> Any:
         """The rows that a pass of means up to `layer` and down again gives back."""
         stack, depth = self.stack(), self._depth(layer)
-        upward, downward = [*stack.recognition, stack.top][:depth], [*stack.generative, stack.top][:depth]
+        upward, downward = stack.upward[:depth], stack.downward[:depth]
 
         def round_trip(v: Tensor) -> Tensor:
             return descend(downward, ascend(upward, v, draw=False)[-1], draw=False)[0]
@@ -274,10 +264,7 @@ class DBN(Module):
             dropout: The share of each hidden layer to drop in training. The network starts in `eval` mode.
             input_dropout: Likewise for the input.
         """
-        stack = self.stack()
-        return network(
-            [*stack.recognition, stack.top], positive_count(classes, "classes"), dropout, input_dropout
-        )
+        return network(self.stack().upward, positive_count(classes, "classes"), dropout, input_dropout)
 
     def _depth(self, layer: int) -> int:
         count = len(self.rbms)

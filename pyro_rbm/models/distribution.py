@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from pyro.distributions import TorchDistribution
 from pyro.infer.inspect import TrackProvenance
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 from torch.distributions import constraints
 
 from .._util.distributed import local
 from .._util.memory import require_memory
 from .._util.modes import ordinary_torch, untraced
+from .._util.private import active_handlers
 from .._util.randomness import seeded
 from ..core.cache import once_per_machine
 from ..core.machine import Machine
@@ -40,7 +40,8 @@ def structure_only() -> Iterator[None]:
 
 
 def _is_inspected() -> bool:
-    return _structure_only.get() or any(isinstance(handler, TrackProvenance) for handler in _PYRO_STACK)
+    """Whether the model is run only for its structure, by us or by `render_model`."""
+    return _structure_only.get() or any(isinstance(handler, TrackProvenance) for handler in active_handlers())
 
 
 def _tagged(conditional: Any, given: tuple["RBMDistribution", Tensor]) -> TorchDistribution:
@@ -89,11 +90,8 @@ class _Opaque(torch.autograd.Function):
                 "Train it with SVI(..., loss=ContrastiveDivergence()) or fit(), or freeze it with "
                 "rbm.requires_grad_(False)."
             )
-        return (
-            None,
-            None,
-            *torch.autograd.grad(ctx.result, ctx.leaves, upstream, True, materialize_grads=True),
-        )
+        gradients = torch.autograd.grad(ctx.result, ctx.leaves, upstream, True, materialize_grads=True)
+        return None, None, *gradients
 
 
 def _log_partition(machine: Machine) -> Tensor:
@@ -183,10 +181,8 @@ class RBMDistribution(TorchDistribution):
             raise ValueError(
                 f"{name} is on {x.device}, but the model is on {self.weight.device}. Move one of them with .to()."
             )
-        if self._inspected or self.weight.is_meta:
-            return (
-                torch.as_tensor(x, device=self.weight.device).to(self.weight).nan_to_num()
-            )  # a kernel may be about to fill in NaN
+        if self._inspected or self.weight.is_meta:  # a kernel may be about to fill in NaN
+            return torch.as_tensor(x, device=self.weight.device).to(self.weight).nan_to_num()
         return as_values(x, layer, allow, name)
 
     @ordinary_torch()
@@ -220,9 +216,8 @@ class RBMDistribution(TorchDistribution):
 
     @ordinary_torch()
     def log_prob(self, value: Tensor) -> Tensor:
-        score = -self.machine.free_energy(
-            self._values(value, self.visible, "The value of an RBM site", STRICT)
-        )
+        v = self._values(value, self.visible, "The value of an RBM site", STRICT)
+        score = -self.machine.free_energy(v)
         normalizer = math.nan if self._inspected else self.log_partition()
         log_prob = (score.double() - normalizer).to(score.dtype)
         return log_prob.expand(torch.broadcast_shapes(score.shape, self.batch_shape))

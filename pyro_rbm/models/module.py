@@ -9,15 +9,15 @@ from weakref import WeakValueDictionary
 import pyro
 import torch
 from pyro.nn import PyroModule
-from pyro.poutine.runtime import _PYRO_STACK, am_i_wrapped
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import transform_to
 from torch.distributions.constraints import Constraint, real
 
+from .._util import private
 from .._util.modes import untraced
 from ..layers import Layer
 
-_RAW = "_unconstrained"  # the suffix under which a PyroModule keeps the tensor behind a PyroParam
 _owned: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # what our models have put in Pyro's store
 
 
@@ -42,9 +42,9 @@ class Module(PyroModule):
 
     def plate(self, data: Any) -> AbstractContextManager[Any]:
         """The plate over the rows of `data`, if it has rows."""
-        return (
-            nullcontext() if data is None or data.ndim == 1 else pyro.plate(self.site("data"), data.shape[-2])
-        )
+        if data is None or data.ndim == 1:
+            return nullcontext()
+        return pyro.plate(self.site("data"), data.shape[-2])
 
     # Owning parameters
 
@@ -67,7 +67,7 @@ class Module(PyroModule):
     def leaves(self) -> dict[str, Tensor]:
         """The tensor that is stored for each parameter. For a `PyroParam` it is the unconstrained one."""
         named = chain(self.named_parameters("", False, False), self.named_buffers(recurse=False))
-        return {name.removesuffix(_RAW): tensor for name, tensor in named}
+        return {name.removesuffix(private.UNCONSTRAINED): tensor for name, tensor in named}
 
     def frozen(self) -> set[str]:
         """The parameters that training leaves alone: a layer's fixed ones, and any that need no gradient."""
@@ -75,11 +75,11 @@ class Module(PyroModule):
 
     def constraints(self) -> dict[str, Constraint]:
         """The constraint of each `PyroParam` that has one. It binds the parameter, not its tempered value."""
-        return {name: rule for name, (rule, _) in self._pyro_params.items() if rule is not real}
+        return {name: rule for name, rule in private.pyro_param_constraints(self).items() if rule is not real}
 
     def priors(self) -> list[str]:
         """The parameters that a `PyroSample` has replaced."""
-        return list(self._pyro_samples)
+        return private.pyro_sample_names(self)
 
     @torch.no_grad()
     def write(self, values: Mapping[str, Tensor]) -> None:
@@ -101,14 +101,14 @@ class Module(PyroModule):
     @contextmanager
     def visible_to_pyro(self) -> Iterator[None]:
         """Under a Pyro handler, make the parameters that are read inside the block `pyro.param` sites."""
-        with self._pyro_context if am_i_wrapped() else nullcontext():
+        with private.pyro_context(self) if am_i_wrapped() else nullcontext():
             yield
 
     def __getattr__(self, name: str) -> Any:
         # PyroModule announces a plain parameter but drops the handlers' answer, so that `substitute`, `lift` and
         # `replay` would have no effect.
-        parameter = vars(self).get("_parameters", {}).get(name)
-        if parameter is None or name.endswith(_RAW) or not self._pyro_context.active:
+        parameter = private.own_parameters(self).get(name)
+        if parameter is None or name.endswith(private.UNCONSTRAINED) or not private.pyro_context(self).active:
             return super().__getattr__(name)
         trainable = parameter.requires_grad
         value = pyro.param(self._pyro_get_fullname(name), parameter)
@@ -116,7 +116,7 @@ class Module(PyroModule):
             parameter.requires_grad_(trainable)
         # A traced ELBO replays its parameters as inputs. NUTS freezes them and traces them as constants, and the
         # JIT fails once a constant is thawed again.
-        replayed = (getattr(handler, "params", None) for handler in _PYRO_STACK)
+        replayed = (getattr(handler, "params", None) for handler in private.active_handlers())
         if torch.jit.is_tracing() and value is parameter and not trainable and not any(replayed):
             with untraced():
                 return parameter.detach()
@@ -129,11 +129,12 @@ class Module(PyroModule):
         The second owner's name gets a number instead, as in `"rbm_2.weight"`.
         """
         plain, known = super()._pyro_get_fullname(name), vars(self).setdefault("_store_names", {})
-        leaf = self._parameters.get(name, self._parameters.get(name + _RAW))
+        parameters = private.own_parameters(self)
+        leaf = parameters.get(name, parameters.get(name + private.UNCONSTRAINED))
         if leaf is None:  # a prior's site, or a parameter that is being deleted
             return known.pop(name, plain)
-        store, prefix = pyro.get_param_store(), plain.removesuffix(f".{name}")
-        stored = store._params
+        store, stored = pyro.get_param_store(), private.stored_parameters()
+        prefix = plain.removesuffix(f".{name}")
         numbered = (f"{prefix}_{n}.{name}" for n in count(2))
         for fullname in chain([known[name]] if known.get(name) in stored else [], [plain], numbered):
             other = stored.get(fullname, leaf)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._util.hashing import digest
 from .._util.memory import require_memory
 from .._util.modes import ordinary_torch
+from .._util.private import pyro_context
 from ..core.machine import Landmarks, Machine
 from ..core.weights import Dense
 from ..data.arrays import ANYTHING, SOFT, STRICT, Allow, as_tensor, as_values, is_frame
@@ -91,13 +92,13 @@ class RBM(Module):
 
     @classmethod
     def from_machine(cls, machine: Machine, **options: Any) -> "RBM":
-        """An RBM with copies of a machine's parameters."""
+        """An RBM with copies of a machine's parameters, and its landmarks."""
         machine.check_shapes()
         machine.check_values()
         with torch.random.fork_rng(devices=[]):
             rbm = cls(machine.visible, machine.hidden, **options)
         rbm.weight.data.copy_(machine.weights.matrix())
-        rbm.initialized = True
+        rbm.initialized, rbm.landmarks = True, machine.landmarks
         return rbm
 
     @classmethod
@@ -140,9 +141,8 @@ class RBM(Module):
         return rbm
 
     def extra_repr(self) -> str:
-        return f"{self._visible}, {self._hidden}" + (
-            f", temperature={self.temperature}" * (self.temperature != 1)
-        )
+        temperature = "" if self.temperature == 1 else f", temperature={self.temperature}"
+        return f"{self._visible}, {self._hidden}{temperature}"
 
     @property
     def visible(self) -> Layer:
@@ -163,7 +163,7 @@ class RBM(Module):
         return replace(machine, landmarks=self.landmarks) if self.landmarks else machine
 
     def _untempered(self) -> Machine:
-        if self.priors() and not self._pyro_context.active:
+        if self.priors() and not pyro_context(self).active:
             raise ValueError(
                 f"This RBM's {self.priors()[0]} has a prior, and this call needs a value for it. Set it to a tensor, "
                 "or use the model through Pyro: Predictive, NUTS, or SVI(..., loss=ContrastiveDivergence())."
@@ -270,9 +270,6 @@ class RBM(Module):
     def _unframed(self, data: Any) -> Any:
         return self.schema.encode(data) if self.schema and is_frame(data) else data
 
-    def _columns(self) -> list[Any]:
-        return self.schema.names if self.schema else []
-
     def _template(self) -> Layer:
         """The visible layer's family on the model's device, without reading a parameter through Pyro."""
         like = next(self.parameters(), None)
@@ -280,13 +277,13 @@ class RBM(Module):
 
     def encode(self, data: Any, allow: Allow = SOFT, name: str = "data") -> Tensor:
         """`data` as a checked tensor of visible values."""
-        return as_values(self._unframed(data), self._template(), allow, name, self._columns())
+        return as_values(self._unframed(data), self._template(), allow, name, names_of(self))
 
     def rows(self, data: Any, allow: Allow = STRICT, name: str = "data") -> Rows:
         """`data` as rows of visible values that are read a batch at a time."""
         if isinstance(data, Rows):
             return data
-        rows = Rows(self._unframed(data), self._template(), allow, name, self._columns())
+        rows = Rows(self._unframed(data), self._template(), allow, name, names_of(self))
         if not (self.schema and self.initialized):  # a table's model was given a dtype that suits it
             require_resolved(rows, lambda: self.visible if self.initialized else None)
         return rows
@@ -321,30 +318,35 @@ def single_machine(model: RBM | RBMDistribution) -> Machine:
     return machine
 
 
+def schema_of(model: RBM | RBMDistribution) -> Schema | None:
+    return model.schema if isinstance(model, RBM) else None
+
+
+def names_of(model: RBM | RBMDistribution) -> list[Any]:
+    """The names of the model's columns, or none if it was not built for a table."""
+    return schema.names if (schema := schema_of(model)) else []
+
+
 def values_of(model: RBM | RBMDistribution, data: Any, allow: Allow, name: str = "data") -> Tensor:
-    return (
-        model.encode(data, allow, name)
-        if isinstance(model, RBM)
-        else as_values(data, model.visible, allow, name)
-    )
+    if isinstance(model, RBM):
+        return model.encode(data, allow, name)
+    return as_values(data, model.visible, allow, name)
 
 
 def rows_of(model: RBM | RBMDistribution, data: Any, allow: Allow = STRICT) -> Rows:
-    return (
-        model.rows(data, allow)
-        if isinstance(model, RBM)
-        else Rows(data, model.machine.detach().visible, allow)
-    )
+    if isinstance(model, RBM):
+        return model.rows(data, allow)
+    rows = Rows(data, model.machine.detach().visible, allow)
+    require_resolved(rows, lambda: rows.layer)
+    return rows
 
 
 def unit_of(model: RBM | RBMDistribution, key: Any) -> int:
     """The visible unit with this column name, or failing that, this number."""
-    names, size = model.schema.names if isinstance(model, RBM) and model.schema else [], model.visible.size
+    names, size = names_of(model), model.visible.size
     if key in names:
         return names.index(key)
     if isinstance(key, Integral) and -size <= int(key) < size:
         return int(key) % size
-    raise ValueError(
-        f"The model has no visible unit {key!r}. Give "
-        + (f"one of {names}." if names else f"a number below {size}.")
-    )
+    choices = f"one of {names}" if names else f"a number below {size}"
+    raise ValueError(f"The model has no visible unit {key!r}. Give {choices}.")

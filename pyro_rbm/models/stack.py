@@ -78,6 +78,14 @@ class Stack:
     recognition: Sequence[Machine]
     top: Machine
 
+    @property
+    def upward(self) -> list[Machine]:
+        return [*self.recognition, self.top]
+
+    @property
+    def downward(self) -> list[Machine]:
+        return [*self.generative, self.top]
+
     def top_rows(self, rows: Rows) -> Rows:
         """Draws of the top RBM's visible layer, given the rows."""
         return Upward(rows, self.recognition, draw=True) if self.recognition else rows
@@ -88,7 +96,9 @@ class Stack:
         for down, up in zip(self.generative, self.recognition):
             field = _field(up, below)
             above = up.hidden.draw(field.expand(-1, samples, -1))
-            total += log_conditional(down.visible, below, _field(_transposed(down), above))
+            total += log_conditional(
+                down.visible, below, _field(down.transposed().map(Tensor.contiguous), above)
+            )
             total -= log_conditional(up.hidden, above, field)
             below = above
         top = self.top
@@ -98,7 +108,7 @@ class Stack:
         """The mean importance-weighted bound, at the high end of log Z."""
         drawn = max(samples, 2)  # a variance needs two draws
         require_memory(64 * drawn, self.top.weight.device, f"{samples:,} samples a row", "Ask for fewer.")
-        at_once = max(CHUNK // max(max(m.weights.shape) for m in (*self.generative, self.top)), 1)
+        at_once = max(CHUNK // max(max(m.weights.shape) for m in self.downward), 1)
         parts = [min(at_once, drawn - done) for done in range(0, drawn, at_once)]
         total = variance = 0.0
         with progress_bar(len(rows), "Weighing", "rows", progress) as bar:
@@ -112,11 +122,8 @@ class Stack:
         return Estimate(cautious, cautious - error, score - log_partition.lower + error, False, bound=True)
 
 
-def _transposed(machine: Machine) -> Machine:
-    return machine.transposed().map(Tensor.contiguous)
-
-
 def _field(machine: Machine, x: Tensor) -> Tensor:
+    """`hidden_field` of (rows, samples, units), as one fast product."""
     return backends.accelerated(machine).hidden_field(x.flatten(0, 1)).unflatten(0, x.shape[:2])
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._util.hashing import digest
 from .._util.modes import ordinary_torch
+from .._util.private import pyro_param_constraints
 from ..core.machine import Landmarks
 from ..layers import Layer
 from .module import Module
@@ -70,7 +71,7 @@ def require_folder(path: Path) -> None:
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     model = contents.model
     for rbm in (model, *_rbms(model)):
-        if special := rbm.priors() + sorted(rbm._pyro_params):
+        if special := rbm.priors() + sorted(pyro_param_constraints(rbm)):
             raise ValueError(
                 f"This model's {special[0]} is a PyroSample or a PyroParam, which a file cannot hold. Save "
                 "RBM.from_machine(rbm.machine()), or set it to a torch.nn.Parameter."
@@ -90,10 +91,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in named.items()
     }
     text = json.dumps(header, default=_to_json)
-    _replace(
-        Path(path).resolve(),
-        safetensors.torch.save(tensors, {_HEADER: text, _CHECKSUM: digest(tensors, text)}),
-    )
+    metadata = {_HEADER: text, _CHECKSUM: digest(tensors, text)}
+    _replace(Path(path).resolve(), safetensors.torch.save(tensors, metadata))
 
 
 def _replace(target: Path, payload: bytes) -> None:
@@ -152,21 +151,22 @@ def read(path: str | os.PathLike[str]) -> Contents:
         if (version > 1 or _CHECKSUM in metadata) and metadata.get(_CHECKSUM) != digest(tensors, text):
             raise ValueError(f"{path} is damaged: it does not match its checksum. Copy it again.")
         header = json.loads(text, object_hook=_from_json)
-        extras = {
-            name.removeprefix(_EXTRA): tensors.pop(name) for name in list(tensors) if name.startswith(_EXTRA)
-        }
-        landmarks = {name: tensors.pop(name) for name in list(tensors) if name.startswith(_LANDMARKS)}
+        extras, landmarks = _pop_group(tensors, _EXTRA), _pop_group(tensors, _LANDMARKS)
         kind = {cls.__name__: cls for cls in Module.__subclasses__()}[header["kind"]]
         with torch.random.fork_rng(devices=[]):
             model = kind.from_config(header["config"]).to(next(iter(tensors.values())).dtype)
         model.load_state_dict(tensors)
         for i, rbm in enumerate(_rbms(model)):
             rbm.initialized = header["initialized"][i] if "initialized" in header else rbm.has_biases()
-            if (v := landmarks.get(f"{_LANDMARKS}{i}")) is not None:
+            if (v := landmarks.get(str(i))) is not None:
                 rbm.landmarks = Landmarks(v, Landmarks.key_of(rbm.machine()))
     except (KeyError, TypeError, RuntimeError, StopIteration, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged: its header and its tensors do not agree ({error!r}).") from None
     return Contents(model, header["notes"], extras)
+
+
+def _pop_group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
 
 
 def _rbms(model: Module) -> list[RBM]:

@@ -90,7 +90,8 @@ class Enumeration:
 
     def sample(self, count: int) -> Tensor:
         """`count` exact, independent draws of v."""
-        highs, which = _choose(self._totals[None], count=count).unique(return_inverse=True)
+        only_row = self._totals.new_zeros(count, dtype=torch.long)
+        highs, which = _choose(self._totals[None], only_row).unique(return_inverse=True)
         index, first = torch.empty_like(which), 0
         for part in self._parts(highs):
             here = ((which >= first) & (which < first + len(part))).nonzero()[:, 0]
@@ -100,9 +101,8 @@ class Enumeration:
         return self.machine.hidden.draw(self.machine.hidden_field(drawn)) if self.flipped else drawn
 
 
-def _choose(scores: Tensor, rows: Tensor | None = None, count: int = 0) -> Tensor:
-    """One draw from the softmax of each of these rows of `scores`, or `count` draws from its only row."""
-    rows = torch.zeros(count, dtype=torch.long, device=scores.device) if rows is None else rows
+def _choose(scores: Tensor, rows: Tensor) -> Tensor:
+    """One draw from the softmax of each of these rows of `scores`, which may repeat."""
     cumulative = scores.double().softmax(1).flatten().cumsum(0)  # row r covers [r, r + 1)
     uniform = torch.rand(len(rows), dtype=torch.float64, device=scores.device)
     found = torch.searchsorted(cumulative, rows + uniform, right=True)

@@ -15,14 +15,14 @@ MOST_STATES = 2**34  # enumerated on request
 _DIRECT = 2**21  # terms that autograd may hold at once
 
 
-def fewest_states(machine: Machine) -> float:
+def _fewest_states(machine: Machine) -> float:
     return min(state_count(machine.visible), state_count(machine.hidden))
 
 
-def terms(machine: Machine) -> float:
+def _terms(machine: Machine) -> float:
     """The work of one enumeration."""
     other = machine.visible if hidden_is_smaller(machine) else machine.hidden
-    return fewest_states(machine) * other.width
+    return _fewest_states(machine) * other.width
 
 
 def is_gaussian(machine: Machine) -> bool:
@@ -31,16 +31,16 @@ def is_gaussian(machine: Machine) -> bool:
 
 def within(machine: Machine, most_terms: float) -> bool:
     """Whether log Z and exact draws take no more work than an enumeration of so many terms."""
-    return terms(machine) <= most_terms or is_gaussian(machine)
+    return _terms(machine) <= most_terms or is_gaussian(machine)
 
 
 def is_small(machine: Machine) -> bool:
     """Whether log Z and exact draws take seconds at most."""
-    return fewest_states(machine) <= QUICK_STATES or within(machine, QUICK_TERMS)
+    return _fewest_states(machine) <= QUICK_STATES or within(machine, QUICK_TERMS)
 
 
 def require_enumerable(machine: Machine, remedy: str) -> None:
-    if fewest_states(machine) > MOST_STATES and not is_gaussian(machine):
+    if _fewest_states(machine) > MOST_STATES and not is_gaussian(machine):
         raise ValueError(
             f"An exact answer needs a discrete layer with at most 2^{MOST_STATES.bit_length() - 1} states, and "
             f"this model has {machine.visible} and {machine.hidden}. {remedy}"
@@ -59,7 +59,8 @@ def _scores(machine: Machine) -> tuple[Tensor, Tensor]:
 
 
 def _is_direct(machine: Machine) -> bool:
-    return terms(machine) * machine.batch_shape.numel() <= _DIRECT
+    """Whether all states can be scored at once."""
+    return _terms(machine) * machine.batch_shape.numel() <= _DIRECT
 
 
 _enumeration = once_per_machine(
@@ -86,7 +87,7 @@ class _ChunkedLogPartition(torch.autograd.Function):
                 t.double() if again and t.requires_grad else t.detach().double().requires_grad_()
                 for t in saved
             ]
-            tensors = [t.view_as(t) for t in tensors]
+            tensors = [t.view_as(t) for t in tensors]  # a tensor that serves twice gets each part once
             first = _enumerated_first(ctx.machine.with_tensors(dict(zip(ctx.machine.tensors(), tensors))))
             totals = [torch.zeros_like(t) for t in tensors]
             for states in ctx.enumeration.likely_states(max(2**18 // first.hidden.width, 1)):
@@ -99,9 +100,9 @@ class _ChunkedLogPartition(torch.autograd.Function):
 
 def _gaussian_hidden(machine: Machine) -> tuple[Tensor, Tensor]:
     """The Cholesky factor of the precision of t(h), and the linear term of its log density."""
-    weight = machine.weight
+    weight = machine.weights.matrix()
     precision = torch.eye(weight.shape[-1]).to(weight) - weight.mT @ weight
-    linear = machine.hidden.natural + (machine.visible.natural.unsqueeze(-2) @ weight).squeeze(-2)
+    linear = machine.hidden.natural + machine.weights.upward(machine.visible.natural)
     return torch.linalg.cholesky(precision), linear.unsqueeze(-1)
 
 

@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, count, islice, pairwise, repeat
 from typing import Any
@@ -19,6 +19,7 @@ from .._util import hashing
 from .._util.distributed import Ranks
 from .._util.randomness import derive, seeded
 from ..data.arrays import ANYTHING, as_tensor, is_frame
+from ..data.inspection import extremes
 from ..data.rows import CHUNK, Rows
 from ..layers import Layer
 from ..models.rbm import RBM
@@ -61,29 +62,26 @@ class Batches(ABC):
 
     def head(self, seed: int, rows: int) -> Tensor:
         """About so many rows from the first batches, or all of this rank's if there are fewer."""
-        return torch.cat(
-            [v for v, _ in islice(self.stream(seed), min(self.per_epoch, rows // self.size + 1))]
-        )
+        batches = islice(self.stream(seed), min(self.per_epoch, rows // self.size + 1))
+        return torch.cat([v for v, _ in batches])
 
 
 def batches_for(rbm: RBM, data: Any, options: FitOptions, ranks: Ranks) -> Batches:
     """The batches of anything that `fit` takes as data."""
-    if isinstance(data, DataLoader):
-        data = Loader(data, lambda rows: rbm.encode(rows, ANYTHING))
-    if isinstance(data, Loader):
+    if isinstance(data, DataLoader | Loaded):
         if options.sample_weight is not None or options.hidden is not None:
             raise ValueError(
                 "sample_weight and hidden line up with an array's rows, not with a DataLoader's. Pass arrays, "
                 "or weight the loader with torch.utils.data.WeightedRandomSampler."
             )
-        return _Loaded(data, ranks, rbm.weight.device)
+        return replace(data if isinstance(data, Loaded) else Loaded(data, rbm), ranks=ranks)
     options = options.aligned(data)
     if is_frame(data) and options.sample_weight is None and options.hidden is None:
         data = data.dropna(how="all")  # the blank lines of a spreadsheet
     rows, hidden = rbm.rows(data, ANYTHING), None
     if options.hidden is not None:
-        hidden = Rows(options.hidden, rbm.machine().hidden, ANYTHING, "hidden")
-        if sum(map(len, hidden.chunks())) != len(rows):
+        hidden = Rows(options.hidden, rbm.machine().hidden, ANYTHING, "hidden").checked()
+        if len(hidden) != len(rows):
             raise ValueError(f"hidden has {len(hidden)} rows and data has {len(rows)}. Give one for each.")
     weights = None if options.sample_weight is None else _checked_weights(options.sample_weight, len(rows))
     return Shuffled(rows, options.batch_size, ranks, hidden.take if hidden else None, weights)
@@ -158,55 +156,66 @@ class Shuffled(Batches):
         return digest(chain(self.rows.chunks(), paired, () if self.weights is None else [self.weights]))
 
 
-@dataclass(frozen=True)
-class Loader:
-    """A `DataLoader` of rows, or of tuples that begin with rows, and the function that makes them a layer's values."""
+@dataclass
+class Loaded(Batches):
+    """A `DataLoader`'s own batches. Each rank's loader has its own shard. `moments` also counts the batches.
+
+    Attributes:
+        source: Gives rows, or tuples that begin with rows. Images are flattened.
+        reader: The model whose visible values the rows are.
+        lift: Turns those values into the batch, as for an upper layer of a DBN.
+    """
 
     source: DataLoader[Any]
-    encode: Callable[[Tensor], Tensor]
+    reader: RBM
+    lift: Callable[[Tensor], Tensor] = lambda v: v
+    ranks: Ranks = _ALONE
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def _raw(self) -> Iterator[Tensor]:
         for item in self.source:
             rows = item[0] if isinstance(item, list | tuple) else item
-            yield self.encode(rows.reshape(len(rows), -1))  # images are flattened
+            yield rows.reshape(len(rows), -1)
 
-
-class _Loaded(Batches):
-    """A loader's own batches. Each rank's loader has its own shard. `moments` also counts the batches."""
-
-    def __init__(self, loader: Loader, ranks: Ranks, device: torch.device) -> None:
-        self._loader, self._ranks, self._device = loader, ranks, device
+    def _encoded(self, rows: Tensor) -> Tensor:
+        return self.lift(self.reader.encode(rows, ANYTHING))
 
     def epoch(self, seed: int) -> Iterator[Batch]:
-        return zip(self._loader, repeat(None))
+        return zip(map(self._encoded, self._raw()), repeat(None))
 
     def moments(self, layer: Layer) -> Moments:
-        return Moments.of(layer, zip(self._repeatable_pass(), repeat(None))).pooled(self._ranks)
+        return Moments.of(layer, zip(self._repeatable_pass(), repeat(None))).pooled(self.ranks)
 
     def digest(self) -> str:
         # The order of a shuffled loader is not part of its content, so its rows' hashes are added up.
-        source = self._loader.source
-        if isinstance(source.sampler, SequentialSampler) and source.batch_size:
+        if isinstance(self.source.sampler, SequentialSampler) and self.source.batch_size:
             own: Any = digest(self._repeatable_pass())
         else:
             own = sum(int(digest([row]), 16) for v in self._repeatable_pass() for row in v.cpu())
-        return repr(self._ranks.gather((own, self.size)))
+        return repr(self.ranks.gather((own, self.size)))
 
     def _repeatable_pass(self) -> Iterator[Tensor]:
-        """A pass from fixed seeds, so that a loader that samples or distorts its rows gives the same ones again."""
-        source, sizes = self._loader.source, []
+        """A pass from fixed seeds, so that a loader that samples or distorts its rows gives the same ones again.
+
+        It also checks that the model's dtype can resolve each column, which no single batch can tell.
+        """
+        source, sizes, real = self.source, [], self.reader.visible.continuous_rows
+        ends = torch.empty(0, dtype=torch.float64)  # of each column so far
         owners = (source, source.sampler, getattr(source.batch_sampler, "sampler", None))
         with ExitStack() as stack:
             stack.callback(pyro.util.set_rng_state, pyro.util.get_rng_state())
-            stack.enter_context(seeded(0, self._device))
+            stack.enter_context(seeded(0, self.reader.weight.device))
             random.seed(0)
             np.random.seed(0)  # noqa: NPY002
             for generator in filter(None, (getattr(owner, "generator", None) for owner in owners)):
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(0)
-            for v in self._loader:
-                sizes.append(len(v))
-                yield v
+            for rows in self._raw():
+                sizes.append(len(rows))
+                yield self._encoded(rows)
+                if real:
+                    ends = extremes(torch.cat([ends, as_tensor(torch.as_tensor(rows).cpu(), ends)]))
+        if len(ends):
+            self.reader.rows(ends, ANYTHING)
         self.per_epoch, self.size = len(sizes), max(sizes, default=0)
 
 

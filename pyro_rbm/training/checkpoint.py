@@ -84,13 +84,11 @@ class Checkpoint:
         if not ranks.broadcast(force or started >= self._due):
             return
         (origin, initialized), state = self._origin, trainer.state()
-        tensors = prefixed(
-            "trainer", {name: x for name, x in state.items() if not name.startswith("chains/")}
-        )
-        tensors |= prefixed("origin", origin.tensors()) | prefixed("best", progress.best)
-        for rank, chains in enumerate(
-            ranks.gather({name: x.cpu() for name, x in group("chains", state).items()})
-        ):
+        shared = {name: x for name, x in state.items() if not name.startswith("chains/")}
+        own = {name: x.cpu() for name, x in group("chains", state).items()}
+        tensors = prefixed("trainer", shared) | prefixed("origin", origin.tensors())
+        tensors |= prefixed("best", progress.best)
+        for rank, chains in enumerate(ranks.gather(own)):
             tensors |= prefixed(f"chains{rank}", chains)
         notes = {
             "layout": _LAYOUT,

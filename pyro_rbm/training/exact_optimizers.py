@@ -1,7 +1,9 @@
 """Maximise the exact likelihood of a small model with classical optimisers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +25,8 @@ from .history import History
 from .moments import Moments
 
 _DENSE_PARAMETERS = 4000  # the most for which a Hessian, or SR1's estimate of it, is held
+_OUTSIDE = 1e30  # the loss of parameters that have no density, from which a trust region shrinks
+_METHODS = {"newton": "trust-exact", "sr1": "trust-ncg", "lbfgs": "L-BFGS-B"}  # SciPy's names
 
 
 class _Objective:
@@ -46,6 +50,7 @@ class _Objective:
         if not self.parameters.tensors:
             raise ValueError("Every parameter of this model is frozen. Call requires_grad_() on some.")
         self.start = torch.cat([x.flatten() for x in self.parameters.tensors.values()]).cpu().numpy()
+        self._latest = lru_cache(1)(self._evaluate)  # the optimiser and the history ask about the same point
 
     def machine(self, point: Tensor) -> Machine:
         shapes = self.parameters.tensors
@@ -63,15 +68,16 @@ class _Objective:
     def loss(self, point: Tensor) -> Tensor:
         machine = self.machine(point)
         if not point.isfinite().all() or (machine.gaussian_coupling() or 0) >= 1:
-            return point.nan_to_num().tanh().sum() + 1e30  # outside the domain: a trust region shrinks
-        return (
-            self.shares @ free_energies(machine, self.rows)
-            + exact_log_partition(machine)
-            + self.penalty(machine)
-        )
+            return point.nan_to_num().tanh().sum() + _OUTSIDE
+        free_energy = self.shares @ free_energies(machine, self.rows)
+        return free_energy + exact_log_partition(machine) + self.penalty(machine)
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        leaf = torch.tensor(point, requires_grad=True)
+        """The loss and its gradient."""
+        return self._latest(point.tobytes())
+
+    def _evaluate(self, point: bytes) -> tuple[float, np.ndarray]:
+        leaf = torch.tensor(np.frombuffer(point), requires_grad=True)
         loss = self.loss(leaf)
         return loss.item(), torch.autograd.grad(loss, leaf)[0].numpy()
 
@@ -79,14 +85,13 @@ class _Objective:
         """The product of the Hessian with a vector."""
         leaf = torch.tensor(point, requires_grad=True)
         (gradient,) = torch.autograd.grad(self.loss(leaf), leaf, create_graph=True)
-        return lambda vector: torch.autograd.grad(gradient, leaf, torch.tensor(vector).flatten(), True)[
-            0
-        ].numpy()
+        return lambda x: torch.autograd.grad(gradient, leaf, torch.tensor(x).flatten(), True)[0].numpy()
 
     def hessian(self, point: np.ndarray) -> np.ndarray:
         return np.apply_along_axis(self.curvature(point), 1, np.eye(len(point)))
 
     def critical_step(self, point: np.ndarray) -> float:
+        """2 over the Hessian's largest eigenvalue: gradient steps that are longer diverge."""
         from scipy.sparse.linalg import LinearOperator, eigsh
 
         if len(point) == 1:  # which ARPACK does not take
@@ -94,6 +99,21 @@ class _Objective:
         operator = LinearOperator((len(point),) * 2, self.curvature(point), dtype=float)
         start = np.random.default_rng(0).standard_normal(len(point))
         return 2 / float(eigsh(operator, 1, which="LA", v0=start, ncv=min(len(point), 10), tol=1e-4)[0][0])
+
+
+def _gradient_steps(objective: _Objective, step_size: float | None, tolerance: float) -> Iterator[np.ndarray]:
+    """The points of gradient descent on the loss."""
+    point, step = objective.start, step_size or objective.critical_step(objective.start) / 2
+    while True:
+        loss, gradient = objective(point)
+        if np.linalg.norm(gradient) <= tolerance:
+            return
+        # The curvature grows on the way, so the default step is halved until it gains enough (Armijo's rule).
+        gain, rounding = gradient @ gradient / 10, 1e-13 * abs(loss)
+        while not step_size and objective(point - step * gradient)[0] > loss - step * gain + rounding:
+            step /= 2
+        point = point - step * gradient
+        yield point
 
 
 @ordinary_torch()
@@ -136,8 +156,7 @@ def fit_exact(
     """
     from scipy import optimize
 
-    methods = {"newton": "trust-exact", "sr1": "trust-ncg", "lbfgs": "L-BFGS-B"}
-    if optimizer not in ("gradient", *methods):
+    if optimizer not in ("gradient", *_METHODS):
         raise ValueError(f"optimizer must be 'gradient', 'newton', 'sr1' or 'lbfgs', not {optimizer!r}.")
     if step_size is not None and not (optimizer == "gradient" and step_size > 0):
         raise ValueError(
@@ -146,75 +165,42 @@ def fit_exact(
     require_no_priors(rbm)
     if not is_small(rbm.machine()):
         raise ValueError(f"fit_exact needs an exact log Z, and {rbm} is too large to enumerate. Use fit().")
-    iterations, objective, history = (
-        positive_count(iterations, "iterations"),
-        _Objective(rbm, data, weight_decay),
-        History(),
-    )
-    point = objective.start
+    iterations, objective = positive_count(iterations, "iterations"), _Objective(rbm, data, weight_decay)
+    point, history = objective.start, History()
     if optimizer in ("newton", "sr1") and len(point) > _DENSE_PARAMETERS:
         raise ValueError(
             f"{optimizer} holds a dense Hessian, so it takes at most {_DENSE_PARAMETERS:,} parameters, and this "
             f"model has {len(point):,}. Use optimizer='lbfgs'."
         )
-    latest: dict[bytes, tuple[float, np.ndarray]] = {}
-
-    def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
-        if x.tobytes() not in latest:
-            latest.clear()
-            latest[x.tobytes()] = objective(x)
-        return latest[x.tobytes()]
 
     def accept(x: np.ndarray) -> None:
         nonlocal point
         if len(history) and np.array_equal(x, point):
             return  # the trust region shrank instead
-        (loss, gradient), machine = evaluate(x), objective.machine(torch.tensor(x))
-        if not loss < 1e30:
+        (loss, gradient), machine = objective(x), objective.machine(torch.tensor(x))
+        if not loss < _OUTSIDE:
             raise FloatingPointError(
                 "Gradient ascent diverged. The model keeps its last finite parameters. Lower step_size."
             )
         point = x.copy()
         rbm.assign(machine)
-        norm = float(np.linalg.norm(gradient))
-        history.append(
-            iteration=len(history),
-            log_likelihood=float(objective.penalty(machine)) - loss,
-            objective=-loss,
-            gradient_norm=norm,
-        )
+        likelihood, norm = float(objective.penalty(machine)) - loss, float(np.linalg.norm(gradient))
+        history.append(iteration=len(history), log_likelihood=likelihood, objective=-loss, gradient_norm=norm)
         bar.update()
 
     with progress_bar(iterations + 1, "Optimising", "steps", progress) as bar:
         accept(point)
         if optimizer == "gradient":
-            step = step_size or objective.critical_step(point) / 2
-            for _ in range(iterations):
-                loss, gradient = evaluate(point)
-                if history["gradient_norm"][-1] <= tolerance:
-                    break
-                # The curvature grows on the way, so the default step is halved when it gains too little.
-                while not step_size and evaluate(point - step * gradient)[0] > loss - step * (
-                    gradient @ gradient
-                ) / 10 + 1e-13 * abs(loss):
-                    step /= 2
-                accept(point - step * gradient)
+            for x in islice(_gradient_steps(objective, step_size, tolerance), iterations):
+                accept(x)
         else:
             hessian = {"newton": objective.hessian, "sr1": optimize.SR1()}.get(optimizer)
             options = {"maxiter": iterations, "gtol": tolerance}
             if optimizer == "lbfgs":  # its test is on the gradient's largest entry
                 options |= {"gtol": tolerance / math.sqrt(len(point)), "ftol": 0}
-            optimize.minimize(
-                evaluate,
-                point,
-                jac=True,
-                hess=hessian,
-                method=methods[optimizer],
-                callback=accept,
-                options=options,
-            )
-    history.stopped = (
-        "the tolerance" if history["gradient_norm"][-1] <= tolerance else "the budget or rounding"
-    )
+            settings = {"method": _METHODS[optimizer], "hess": hessian, "options": options}
+            optimize.minimize(objective, point, jac=True, callback=accept, **settings)
+    converged = history["gradient_norm"][-1] <= tolerance
+    history.stopped = "the tolerance" if converged else "the budget or rounding"
     history.critical_step = objective.critical_step(point)
     return history

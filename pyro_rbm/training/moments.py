@@ -1,7 +1,7 @@
 """The mean and variance of the data, from which training takes its start and its coordinates."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -57,9 +57,11 @@ class Moments:
 
     def pooled(self, ranks: Ranks) -> "Moments":
         """One set of moments for ranks that each read their own shard."""
-        ranks.average([self.mean, self.variance])
-        rows, missing = zip(*ranks.gather((self.rows, self.missing)))
-        return replace(self, rows=sum(rows), missing=any(missing))
+        shards = ranks.gather((self.mean.cpu(), self.variance.cpu(), self.rows, self.missing))
+        means, variances, rows, missing = zip(*shards)
+        between, mean = torch.var_mean(torch.stack(means).to(self.mean), 0, correction=0)
+        within = torch.stack(variances).to(mean).mean(0)
+        return Moments(self.layer, mean, within + between, sum(rows), any(missing))
 
     @cached_property
     def independent(self) -> Layer:

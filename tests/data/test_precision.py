@@ -54,6 +54,8 @@ def test_a_trained_model_is_judged_by_its_own_scales():
     assert math.isfinite(log_likelihood(fitted(NOISE, 2), [[1, 1], [1 + 1e-9, 1]]).value)
     with pytest.raises(ValueError, match="cannot resolve"):
         log_likelihood(fitted(NOISE + 1e9, 2).float(), NOISE + 1e9)
+    with pytest.raises(ValueError, match="cannot resolve"):
+        log_likelihood(RBM(GaussianLayer(2), 2).distribution(), NOISE + 1e9)
 
 
 @pytest.mark.parametrize("value", [1e-6, 7, 1.7e9, 1e20])

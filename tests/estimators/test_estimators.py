@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from sklearn.neural_network import BernoulliRBM
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from pyro_rbm import log_likelihood, use_backend
+from pyro_rbm import log_likelihood, pseudo_log_likelihood, use_backend
 from pyro_rbm.backends.cpu.learner import Learner
 from pyro_rbm.estimators import DBNClassifier, RBMTransformer
 
@@ -154,6 +156,36 @@ def test_the_transformer_runs_on_the_chosen_back_end(monkeypatch):
     np.testing.assert_allclose(plain.components_, fused.components_, atol=1e-6)
     with use_backend("triton"), pytest.raises(RuntimeError, match="triton"):
         RBMTransformer(4).fit(X[:10])
+
+
+def test_gaussian_units_take_the_same_steps_on_every_back_end():
+    rows = np.random.default_rng(0).normal(size=(2000, 2)) @ [[1, 2, 0], [0, 1, 3]] + [5, -40, 0]
+    start = RBMTransformer(4, batch_size=2000, n_iter=0, learning_rate=3.0, random_state=0).fit(rows)
+
+    def changes(backend, seed):
+        estimator = copy.deepcopy(start)
+        estimator.random_state_ = np.random.RandomState(seed)
+        with use_backend(backend):
+            for _ in range(3):
+                estimator.partial_fit(rows)
+        names = ("components_", "intercept_visible_", "intercept_hidden_")
+        return np.concatenate([(getattr(estimator, x) - getattr(start, x)).ravel() for x in names])
+
+    fused, plain = (np.array([changes(name, seed) for seed in range(20)]) for name in ("numba", "reference"))
+    error = np.sqrt((fused.var(0, ddof=1) + plain.var(0, ddof=1)) / 20)
+    assert (abs(fused.mean(0) - plain.mean(0)) < 6 * error).all()
+    assert (abs(plain.mean(0)) > 30 * error).any()
+
+
+def test_many_rows_of_bits_score_as_they_do_a_few_at_a_time():
+    rbm, bits = random_rbm(9, 70, 0.3), (torch.rand(1000, 9) < 0.5).double()
+    scores = with_parameters(RBMTransformer(70), rbm).score_samples(bits.numpy())
+    assert pseudo_log_likelihood(rbm.double(), bits) == pytest.approx(scores.mean())
+
+
+def test_a_transformer_that_diverges_says_so():
+    with pytest.raises(FloatingPointError, match="Lower learning_rate"):
+        RBMTransformer(8, learning_rate=1e6, n_iter=2).fit(16 * X[:200])
 
 
 def test_more_chains_than_memory_are_refused():

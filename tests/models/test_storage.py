@@ -10,7 +10,8 @@ import torch
 from custom import BinomialLayer
 from oracle import FAMILIES, random_rbm
 
-from pyro_rbm import RBM, GaussianLayer, impute, load, log_likelihood, log_partition, sample, save
+from pyro_rbm import DBN, RBM, GaussianLayer, impute, load, log_likelihood, log_partition, sample, save
+from pyro_rbm.core.machine import Landmarks, Machine
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.safetensors"
 
@@ -132,3 +133,38 @@ def test_a_failed_save_leaves_the_old_file_and_no_litter(path, monkeypatch):
         save(RBM(30, 20), path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def with_landmarks(rbm):
+    v = torch.eye(rbm.visible.size, dtype=torch.uint8)
+    rbm.landmarks = Landmarks(v, Landmarks.key_of(rbm.machine()))
+    return rbm
+
+
+@pytest.mark.parametrize("temperature", [1.0, 1.5])
+def test_landmarks_are_saved_until_a_parameter_changes(temperature, path):
+    rbm = with_landmarks(random_rbm(4, 3, temperature=temperature))
+    save(rbm, path)
+    loaded = load(path)
+    assert torch.equal(loaded.machine().known_states(), torch.eye(4))
+    assert loaded.landmarks.v.dtype == torch.uint8
+    loaded.hidden_bias.data[0] += 1
+    assert loaded.machine().known_states() is None
+    save(loaded, path)
+    assert load(path).landmarks is None
+
+
+def test_a_dbn_keeps_the_landmarks_of_its_rbms(path):
+    save(DBN.from_rbms([random_rbm(5, 4), with_landmarks(random_rbm(4, 3))]), path)
+    stack = load(path).double().stack()
+    assert torch.equal(stack.top.known_states(), torch.eye(4).double())
+    assert stack.generative[0].known_states() is None
+
+
+@pytest.mark.parametrize("call", [lambda dbn: sample(dbn, 4), lambda dbn: log_likelihood(dbn, torch.eye(5))])
+def test_a_dbns_samplers_read_the_top_landmarks(call, monkeypatch):
+    dbn, read = DBN.from_rbms([random_rbm(5, 40, 0.1), with_landmarks(random_rbm(40, 40, 0.1))]), []
+    known_states = Machine.known_states
+    monkeypatch.setattr(Machine, "known_states", lambda self: read.append(known_states(self)) or read[-1])
+    call(dbn)
+    assert any(v is not None and torch.equal(v, torch.eye(40)) for v in read)

@@ -1,13 +1,16 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from pyro_rbm import DBN, PCD, RBM, Tempered, fit, up_down
+from pyro_rbm import DBN, PCD, RBM, GaussianLayer, Tempered, fit, up_down
 from pyro_rbm._util.distributed import Ranks
 from pyro_rbm.training.batches import batches_for
+from pyro_rbm.training.moments import Moments
 from pyro_rbm.training.options import FitOptions
 
 
@@ -62,3 +65,32 @@ def test_an_empty_column_is_named():
     frame = pd.DataFrame({"age": [1.0, 2.5, 4.0], "pay": [3.0, 1.5, 2.0]})
     with pytest.raises(ValueError, match="missing column 'pay'"):
         fit(RBM.for_data(frame, 2), frame.assign(pay=np.nan))
+
+
+@pytest.mark.parametrize("batch_size", [1, 7])
+@pytest.mark.parametrize(
+    ("hidden", "train", "options"),
+    [(2, fit, {}), ([3, 2], fit, {}), ([3, 2], fit, {"layers": [None, {}]}), ([3, 2], up_down, {})],
+)
+def test_a_loaders_column_must_be_resolved(batch_size, hidden, train, options):
+    def run(rows):
+        model = RBM(GaussianLayer(2), hidden) if hidden == 2 else DBN([GaussianLayer(2), *hidden])
+        train(model, DataLoader(rows, batch_size), method=PCD(1), updates=1, **options)
+
+    rows = torch.randn(20, 2, dtype=torch.float64)
+    rows[0, 1] = torch.nan
+    with pytest.raises(ValueError, match="unit 1, which a torch.float32 model cannot resolve"):
+        run(rows + torch.tensor([0, 1.7e9]))
+    rows[:10, 1] = 5 + 1e-9 * torch.arange(10).double()  # only the first batches are so narrow
+    run(rows)
+
+
+def test_pooled_moments_include_the_spread_between_shards():
+    rows, layer = torch.randn(20, 2) + 9 * (torch.arange(20) >= 10)[:, None], GaussianLayer(2)
+    whole, own, other = (Moments.of(layer, [(v, None)]) for v in (rows, rows[:10], rows[10:]))
+    ranks = SimpleNamespace(gather=lambda mine: [mine, (other.mean, other.variance, other.rows, False)])
+    pooled = own.pooled(ranks)
+    torch.testing.assert_close(
+        (pooled.mean, pooled.variance), (whole.mean, whole.variance), atol=1e-4, rtol=0
+    )
+    assert pooled.rows == 20

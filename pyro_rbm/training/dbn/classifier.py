@@ -1,7 +1,7 @@
 """Supervised fine-tuning of a network, with validation and early stopping."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,7 @@ from ..._util.checks import positive_count
 from ..._util.distributed import Ranks
 from ..._util.modes import ordinary_torch
 from ..._util.randomness import new_seed
-from ...data.rows import Rows
-from ...layers import GaussianLayer
+from ...data.rows import Rows, any_numbers
 from ..base import BaseTrainer, require_finite
 from ..batches import Batch, Shuffled
 from ..history import History
@@ -126,12 +125,11 @@ def _best(history: History) -> int:
     return scores.index(min(scores))
 
 
-def _labelled(net: nn.Module, data: Any, labels: Any, name: str, batch_size: int) -> Shuffled:
-    """Batches of the rows that have a label."""
-    like = next(net.parameters())
-    width = next(module.in_features for module in net.modules() if hasattr(module, "in_features"))
-    rows = Rows(data, GaussianLayer(width).map(lambda x: x.to(like)), name=name)  # type: ignore[arg-type]
-    count, classes = sum(map(len, rows.chunks())), net(rows.chunk(0, 1)).shape[-1]
+def _labelled(net: nn.Module, data: Any, labels: Any, name: str) -> tuple[Rows, Tensor]:
+    """The rows, and each one's class number or `UNLABELLED`."""
+    width: Any = next(module.in_features for module in net.modules() if hasattr(module, "in_features"))
+    rows = Rows(data, any_numbers(width, next(net.parameters())), name=name).checked()
+    count, classes = len(rows), net(rows.chunk(0, 1)).shape[-1]
     given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     if given.shape != (count,):
         raise ValueError(f"{name} has {count} rows, but its labels have shape {given.shape}. Give one each.")
@@ -140,30 +138,29 @@ def _labelled(net: nn.Module, data: Any, labels: Any, name: str, batch_size: int
             f"The labels of {name} must be class numbers from 0 to {classes - 1}, or -1 for none. "
             "estimators.DBNClassifier takes labels of any kind."
         )
-    numbers = torch.tensor(given.astype(np.int64))
-    subset = (numbers != UNLABELLED).nonzero()[:, 0]
-    if not len(subset):
+    if (given == UNLABELLED).all():
         raise ValueError(f"Every row of {name} is unlabelled. Label at least one.")
-    return Shuffled(rows, batch_size, paired=lambda index: numbers[index].to(like.device), subset=subset)
+    return rows, torch.tensor(given.astype(np.int64))
 
 
-def _split(examples: Shuffled, share: float) -> tuple[Shuffled, Shuffled]:
-    """The rest, and a share of each class. Every class keeps a row."""
+def _batches(rows: Rows, labels: Tensor, size: int) -> Shuffled:
+    """Batches of the rows that have a label."""
+    device, subset = rows.layer.bias.device, (labels != UNLABELLED).nonzero()[:, 0]
+    return Shuffled(rows, size, paired=lambda index: labels[index].to(device), subset=subset)
+
+
+def _held_out(labels: Tensor, share: float) -> Tensor:
+    """A mask of a share of each class. Every class keeps a row, which `stratify` would refuse for a rare one."""
     from sklearn.model_selection import train_test_split
 
-    assert examples.subset is not None
-    assert examples.paired is not None
-    index, labels = examples.subset.numpy(), examples.paired(examples.subset).cpu().numpy()
-    held = []
-    for rows in (index[labels == label] for label in np.unique(labels)):  # `stratify` refuses rare classes
+    held = torch.zeros_like(labels, dtype=torch.bool)
+    for label in labels[labels != UNLABELLED].unique():
+        rows = (labels == label).nonzero()[:, 0].tolist()
         if size := min(round(share * len(rows)), len(rows) - 1):
-            held.extend(train_test_split(rows, test_size=size, random_state=new_seed() % 2**32)[1])
-    if not held:
+            held[train_test_split(rows, test_size=size, random_state=new_seed() % 2**32)[1]] = True
+    if not held.any():
         raise ValueError(f"A share of {share} of each class is no row at all. Raise validation, or omit it.")
-    return (
-        replace(examples, subset=torch.tensor(np.setdiff1d(index, held))),
-        replace(examples, subset=torch.tensor(held), batch_size=_SCORED_AT_ONCE),
-    )
+    return held
 
 
 @ordinary_torch()
@@ -190,13 +187,15 @@ def fit_classifier(net: nn.Module, data: Any, labels: Any, **options: Any) -> Hi
     settings = ClassifierOptions(**options)
     if not any(hasattr(module, "in_features") for module in getattr(net, "modules", tuple)()):
         raise TypeError(f"fit_classifier takes a network from dbn.to_classifier, not {type(net).__name__}.")
-    training, held_out = _labelled(net.eval(), data, labels, "data", settings.batch_size), None
+    (rows, numbers), held_out = _labelled(net.eval(), data, labels, "data"), None
     if isinstance(settings.validation, float):
-        training, held_out = _split(training, settings.validation)
+        held = _held_out(numbers, settings.validation)
+        held_out = _batches(rows, numbers.where(held, UNLABELLED), _SCORED_AT_ONCE)
+        numbers = numbers.where(~held, UNLABELLED)
     elif settings.validation is not None:
-        held_out = _labelled(
-            net, settings.validation[0], settings.validation[1], "validation", _SCORED_AT_ONCE
-        )
+        held_rows, held_labels = settings.validation
+        held_out = _batches(*_labelled(net, held_rows, held_labels, "validation"), _SCORED_AT_ONCE)
+    training = _batches(rows, numbers, settings.batch_size)
     try:
         return train(_Backpropagation(net, training.per_epoch, held_out, settings), training)
     finally:

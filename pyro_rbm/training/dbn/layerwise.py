@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..._util.modes import ordinary_torch
@@ -18,7 +18,7 @@ from ...data.arrays import ANYTHING, Allow
 from ...models.dbn import DBN
 from ...models.rbm import RBM
 from ...models.stack import Upward, lift
-from ..batches import Loader
+from ..batches import Loaded
 from ..centring import restricted
 from ..history import History
 from ..loop import fit_rbm
@@ -84,7 +84,7 @@ def fit_dbn(
         stack, settings = dbn.stack(), plan.options
         if below := stack.recognition[:depth]:
             if isinstance(rows, DataLoader):
-                fed = Loader(rows, partial(_lifted, dbn.rbms[0], below, plan.draw))
+                fed = Loaded(rows, dbn.rbms[0], partial(lift, below, draw=plan.draw))
             else:
                 fed = Upward(rows, below, plan.draw)
             if settings.validation is not None:  # drawn whatever the feed, since means have no likelihood
@@ -105,7 +105,7 @@ def _layer_options(
         raise ValueError(f"layers must list a dict of options, or None, for each of this DBN's {count} RBMs.")
     if shared.get("hidden") is not None:
         raise ValueError("hidden belongs to one RBM of a DBN. Pass it in that RBM's entry of layers=[...].")
-    fits = [False, *(_can_transpose(below, above) for below, above in zip(dbn.rbms, list(dbn.rbms)[1:]))]
+    fits = [False, *(_can_transpose(below, above) for below, above in pairwise(dbn.rbms))]
     if shared.get("transpose") and not any(fits):
         raise ValueError(
             f"{_TRANSPOSE_RULE}. None in {dbn.layers} can: widen a layer, or leave transpose out."
@@ -124,9 +124,8 @@ def _layer_options(
         feed, transpose = given.pop("feed", "samples"), given.pop("transpose", False)
         if feed not in ("samples", "means"):
             raise ValueError(f"feed must be 'samples' or 'means', not {feed!r}.")
-        plans.append(
-            _LayerOptions(FitOptions.of(given).aligned(data), feed == "samples", transpose and fits[depth])
-        )
+        options = FitOptions.of(given).aligned(data)
+        plans.append(_LayerOptions(options, feed == "samples", transpose and fits[depth]))
     return plans
 
 
@@ -135,11 +134,8 @@ def _numbered(path: str | os.PathLike[str] | None, number: int) -> Path | None:
 
 
 def _can_transpose(below: RBM, above: RBM) -> bool:
-    return (
-        below.visible.kernel == "bernoulli"
-        and above.hidden.size >= below.visible.size
-        and not restricted(above)
-    )
+    bits = below.visible.kernel == "bernoulli"
+    return bits and above.hidden.size >= below.visible.size and not restricted(above)
 
 
 def _transposed(below: Machine, above: Machine) -> Machine:
@@ -148,10 +144,5 @@ def _transposed(below: Machine, above: Machine) -> Machine:
     spare.normal_(0, _SPARE_WEIGHT)
     bias = torch.nn.functional.pad(below.visible.bias, (0, spare.shape[1]))
     visible = below.hidden.tilted(-spare.sum(1) / 2)  # the spare units are on half of the time
-    return Machine(
-        visible, above.hidden.replace(bias=bias), Dense(torch.cat([below.weights.matrix().T, spare], 1))
-    )
-
-
-def _lifted(bottom: RBM, machines: Sequence[Machine], draw: bool, rows: Tensor) -> Tensor:
-    return lift(machines, bottom.encode(rows, ANYTHING), draw)
+    weights = Dense(torch.cat([below.weights.matrix().T, spare], 1))
+    return Machine(visible, above.hidden.replace(bias=bias), weights)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -13,12 +13,11 @@ from ..._util.modes import ordinary_torch
 from ..._util.randomness import new_seed
 from ...core.machine import Machine
 from ...data.arrays import STRICT
-from ...data.rows import Rows
 from ...models.dbn import DBN
 from ...models.stack import ascend, descend, log_conditional
 from ...sampling.completion import filled
 from ..base import BaseTrainer, TrainingData, require_finite, require_no_priors
-from ..batches import Batch, Batches, batches_for
+from ..batches import Batch, batches_for
 from ..centring import Centred, initial_machine
 from ..checkpoint import Progress
 from ..history import History
@@ -59,9 +58,8 @@ class _DirectedLayer:
         """The generative and the recognition machine, each differentiable in the parameters that are its own."""
         own = self.centred.coordinates()
         shared = {name: x if name.startswith("hidden") else x.detach() for name, x in own.items()}
-        return self.centred.machine(own), self.centred.machine(
-            shared | {"weight": getattr(self._dbn, self._name)}
-        )
+        shared["weight"] = getattr(self._dbn, self._name)
+        return self.centred.machine(own), self.centred.machine(shared)
 
 
 class _WakeSleep(BaseTrainer):
@@ -70,22 +68,13 @@ class _WakeSleep(BaseTrainer):
     activity = "Up-down"
     model: DBN
 
-    def __init__(
-        self,
-        dbn: DBN,
-        batches: Batches,
-        visible: Moments,
-        validation: Rows | None,
-        options: FitOptions,
-        ranks: Ranks,
-    ) -> None:
+    def __init__(self, dbn: DBN, data: TrainingData, options: FitOptions, ranks: Ranks) -> None:
         super().__init__(dbn, options, ranks)
-        stack, self.validation = dbn.stack(), validation
+        stack, self.validation = dbn.stack(), data.validation
         self._scores: list[Tensor] = []  # the wake and sleep objectives of each update since the last report
-        survey = torch.cat([v for v, _ in islice(batches.epoch(0), _SURVEYED_BATCHES)])
-        states = ascend(stack.recognition, filled(stack.recognition[0], survey), draw=True)
-        moments = [visible] + [
-            replace(Moments.of(up.hidden, [(h, None)]).pooled(ranks), rows=visible.rows)
+        states = ascend(stack.recognition, filled(stack.recognition[0], data.sample), draw=True)
+        moments = [data.moments] + [
+            replace(Moments.of(up.hidden, [(h, None)]).pooled(ranks), rows=data.moments.rows)
             for up, h in zip(stack.recognition, states[1:])
         ]
         for rbm, own in zip(dbn.rbms, moments):
@@ -96,18 +85,14 @@ class _WakeSleep(BaseTrainer):
             _DirectedLayer(dbn, depth, *parts)
             for depth, parts in enumerate(zip(stack.generative, stack.recognition, moments))
         ]
-        self.top = Trainer(
-            dbn.rbms[-1], stack.top, TrainingData(batches, moments[-1], states[-1]), options, ranks
-        )
+        top_data = TrainingData(data.batches, moments[-1], states[-1])
+        self.top = Trainer(dbn.rbms[-1], stack.top, top_data, options, ranks)
         if "v" in self.top.chains:  # a trained model's chains would be slow to arrive from noise
-            self.top.chains["v"] = states[-1][torch.randint(len(survey), (len(self.top.chains["v"]),))]
-        tensors = (
-            x for layer in self.layers for x in (*layer.centred.tensors.values(), layer.recognition_weight)
-        )
-        self.tensors = [x for x in tensors if x.requires_grad]
-        self.optimizer = torch.optim.Adam(
-            [{"params": self.tensors}], fused=survey.device.type in ("cpu", "cuda")
-        )
+            self.top.chains["v"] = states[-1][torch.randint(len(states[-1]), (len(self.top.chains["v"]),))]
+        groups = ((*layer.centred.tensors.values(), layer.recognition_weight) for layer in self.layers)
+        self.tensors = [x for x in chain.from_iterable(groups) if x.requires_grad]
+        fused = data.sample.device.type in ("cpu", "cuda")
+        self.optimizer = torch.optim.Adam([{"params": self.tensors}], fused=fused)
 
     def update(self, batch: Batch, done: int) -> None:
         with torch.enable_grad():
@@ -207,13 +192,14 @@ def up_down(dbn: DBN, data: Any, **options: Any) -> History:
         settings = replace(settings, learning_rate=_GENTLER * (settings.learning_rate or 0))
     if ranks.size > 1:
         ranks.agree((batches.digest(), settings.facts()), "their data or options")
-    validation = None if given.validation is None else dbn.rows(given.validation, STRICT, "validation")
-    if validation is not None:
-        sum(map(len, validation.chunks()))  # a bad row is found before the model is untied
+    validation = None
+    if given.validation is not None:
+        validation = dbn.rows(given.validation, STRICT, "validation").checked()
 
     progress = Progress(ranks.broadcast(new_seed()))
     with ranks.own_stream(stack.top.weight.device):
-        trainer = _WakeSleep(dbn.untie(), batches, moments, validation, settings, ranks)
+        survey = torch.cat([v for v, _ in islice(batches.epoch(0), _SURVEYED_BATCHES)])
+        trainer = _WakeSleep(dbn.untie(), TrainingData(batches, moments, survey, validation), settings, ranks)
         if validation is not None:
             progress.history.append(epoch=0, update=0, **ranks.broadcast(trainer.report()))
             progress.best = snapshot(dbn)

@@ -1,5 +1,6 @@
 import copy
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from pyro_rbm import CD, PCD, RBM, CategoricalLayer, GaussianLayer, SpinLayer, T
 from pyro_rbm._util.distributed import Ranks
 from pyro_rbm.backends.cpu import learner
 from pyro_rbm.data.arrays import ANYTHING
-from pyro_rbm.estimators.updates import FusedSteps
+from pyro_rbm.estimators.updates import fused_steps
 from pyro_rbm.training.base import TrainingData
 from pyro_rbm.training.batches import Shuffled
 from pyro_rbm.training.fused import FusedTrainer
@@ -115,11 +116,9 @@ def test_the_transformers_chains_carry_on_between_updates(updates):
     rbm = random_rbm(5, 3, 1.5)
     truth = Truth(rbm)
     starts = torch.tensor(truth.v[2]).float().expand(20_001, 5)
-    steps = FusedSteps(rbm.machine(), learner.Learner, starts, 1, FitOptions(learning_rate=0.0))
-    for done in range(updates):
-        steps.update((torch.zeros(1, 5), None), done)
+    kernel = partial(learner.Learner, most=len(starts))
+    _, v = fused_steps(rbm.machine(), starts, torch.zeros(updates, 1, 5), 0.0, kernel)
     laws = [torch.tensor(truth.transition()).matrix_power(n)[2].numpy() for n in (updates, updates + 1)]
-    v = steps.visible()
     assert p_value(v, truth.v, laws[0]) > SIGNIFICANCE > p_value(v, truth.v, laws[1])
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from device_checks import DeviceChecks
 from fake_device import second_device
+from oracle import random_rbm
 
 
 class TestSecondDevice(DeviceChecks):
@@ -18,3 +19,10 @@ class TestSecondDevice(DeviceChecks):
         for mistake in (lambda: here + there, lambda: here[there.long() - 1], lambda: here[0].add_(there[0])):
             with pytest.raises(RuntimeError, match="two devices"):
                 mistake()
+
+
+def test_models_of_one_shape_do_not_share_cached_results():
+    with second_device() as device:
+        one, other = (random_rbm(4, 3, seed=seed).to(device).machine() for seed in (0, 1))
+        assert one.fingerprint() != other.fingerprint()
+        assert one.fingerprint() == one.map(torch.Tensor.clone).fingerprint()
