@@ -1,6 +1,7 @@
 """A DBN classifier with scikit-learn's interface."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..training.negative import CD
 from .inputs import FLOATS, layer_for, stream, within
 
 
+@dataclass(repr=False, eq=False)
 class DBNClassifier(ClassifierMixin, BaseEstimator):
     """A sigmoid network that is pre-trained as a deep belief net, and then fine-tuned on the labels.
 
@@ -55,40 +57,22 @@ class DBNClassifier(ClassifierMixin, BaseEstimator):
         history_: The `History` of fine-tuning.
     """
 
-    def __init__(
-        self,
-        hidden_sizes: Sequence[int] = (500, 500),
-        *,
-        pretrain_epochs: int | None = None,
-        epochs: int | None = None,
-        batch_size: int = 100,
-        pretrain_learning_rate: float | None = None,
-        learning_rate: float = 0.01,
-        sparsity: float | None = 0.1,
-        dropout: float = 0.1,
-        input_dropout: float | None = None,
-        label_smoothing: float = 0.0,
-        validation_fraction: float | None = None,
-        unlabeled: Any = None,
-        visible: str = "auto",
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.hidden_sizes = hidden_sizes
-        self.pretrain_epochs = pretrain_epochs
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.pretrain_learning_rate = pretrain_learning_rate
-        self.learning_rate = learning_rate
-        self.sparsity = sparsity
-        self.dropout = dropout
-        self.input_dropout = input_dropout
-        self.label_smoothing = label_smoothing
-        self.validation_fraction = validation_fraction
-        self.unlabeled = unlabeled
-        self.visible = visible
-        self.verbose = verbose
-        self.random_state = random_state
+    hidden_sizes: Sequence[int] = (500, 500)
+    _: KW_ONLY
+    pretrain_epochs: int | None = None
+    epochs: int | None = None
+    batch_size: int = 100
+    pretrain_learning_rate: float | None = None
+    learning_rate: float = 0.01
+    sparsity: float | None = 0.1
+    dropout: float = 0.1
+    input_dropout: float | None = None
+    label_smoothing: float = 0.0
+    validation_fraction: float | None = None
+    unlabeled: Any = None
+    visible: str = "auto"
+    verbose: bool = False
+    random_state: Any = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,5 +1,6 @@
 """An RBM with the interface of scikit-learn's `BernoulliRBM`."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from .inputs import FLOATS, layer_for, stream, within
 from .updates import start, trained
 
 
+@dataclass(repr=False, eq=False)
 class RBMTransformer(BernoulliRBM):
     r"""Features $p(h_j = 1 \mid v) = \sigma(c_j + w_j^\top v)$ of an RBM. It stands in for `BernoulliRBM`.
 
@@ -52,26 +54,14 @@ class RBMTransformer(BernoulliRBM):
         scale_: Each Gaussian unit's standard deviation given the hidden layer, or None for Bernoulli units.
     """
 
-    def __init__(
-        self,
-        n_components: int = 256,
-        *,
-        learning_rate: float = 0.1,
-        batch_size: int = 10,
-        n_iter: int = 10,
-        verbose: int = 0,
-        random_state: Any = None,
-        visible: str = "auto",
-    ) -> None:
-        super().__init__(
-            n_components,
-            learning_rate=learning_rate,
-            batch_size=batch_size,
-            n_iter=n_iter,
-            verbose=verbose,
-            random_state=random_state,
-        )
-        self.visible = visible
+    n_components: int = 256
+    _: KW_ONLY
+    learning_rate: float = 0.1
+    batch_size: int = 10
+    n_iter: int = 10
+    verbose: int = 0
+    random_state: Any = None
+    visible: str = "auto"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train from the start on `X`, a dense or sparse matrix of shape `(n_samples, n_features)`."""

@@ -62,9 +62,7 @@ class DBN(Module):
         for layer in built[1:]:
             if type(layer) is not BernoulliLayer:
                 raise ValueError(f"A DBN's hidden layers are Bernoulli: pass a number of units, not {layer}.")
-        self._hold([RBM(below, above).to(built[0].bias) for below, above in pairwise(built)])
-
-    def _hold(self, rbms: Sequence[RBM]) -> None:
+        rbms = [RBM(below, above).to(bottom.bias) for below, above in pairwise(built)]
         self.rbms: Any = PyroModule[nn.ModuleList](rbms)  # type: ignore[arg-type]
 
     @classmethod
@@ -84,10 +82,9 @@ class DBN(Module):
                 )
         with torch.random.fork_rng(devices=[]):
             dbn = cls([rbms[0].visible, *(rbm.hidden for rbm in rbms)], name)
-        dbn._hold([RBM.from_machine(rbm.machine()).to(rbms[0].weight) for rbm in rbms])
-        dbn.rbms[0].schema = rbms[0].schema
-        for copy, rbm in zip(dbn.rbms, rbms):
-            copy.initialized = rbm.initialized
+        for depth, rbm in enumerate(rbms):
+            dbn.rbms[depth] = copy = RBM.from_machine(rbm.machine()).to(rbms[0].weight)
+            copy.initialized, copy.schema = rbm.initialized, None if depth else rbm.schema
         return dbn
 
     @classmethod

@@ -156,11 +156,8 @@ class RBM(Module):
         """p(v) at the current parameters. SVI trains the module through it."""
         with self.visible_to_pyro():
             marginal = RBMDistribution(self.visible, self.hidden, self.weight, self.temperature)
-        marginal.machine = self._with_landmarks(marginal.machine)
+        marginal.machine = replace(marginal.machine, landmarks=self.landmarks)
         return marginal
-
-    def _with_landmarks(self, machine: Machine) -> Machine:
-        return replace(machine, landmarks=self.landmarks) if self.landmarks else machine
 
     def _untempered(self) -> Machine:
         if self.priors() and not pyro_context(self).active:
@@ -175,7 +172,7 @@ class RBM(Module):
         machine = self._untempered()
         machine.check_shapes()
         machine.check_values()
-        return self._with_landmarks(machine.tempered(self.temperature))
+        return replace(machine.tempered(self.temperature), landmarks=self.landmarks)
 
     @torch.no_grad()
     def assign(self, machine: Machine) -> None:
