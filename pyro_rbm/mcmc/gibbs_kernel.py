@@ -9,7 +9,7 @@ from torch import Tensor
 from .._util.checks import positive_count
 from .._util.modes import ordinary_torch
 from ..backends import choose, use_backend
-from ..sampling.starts import dispersed
+from ..sampling.starts import dispersed_given
 from ..tracing.graph import ModelGraph
 from ..tracing.probes import confirmed
 from ..tracing.replay import forward_pass
@@ -17,15 +17,12 @@ from ..tracing.site import Values
 from ..tracing.tracer import trace_model
 from .ancestral import AncestralSampler
 from .kernel import Kernel
-from .machine_sampler import MachineSampler, tiled
+from .machine_sampler import MachineSampler
 from .metropolis.scheme import MetropolisScheme
 from .sampler import Sampler, Site, Target
 from .sites import checked_start, latent_sites
+from .stepwise import StepwiseChains, StepwiseSampler
 from .target import as_target
-
-_WORK_AHEAD = (
-    2**25
-)  # weights times sweeps that are made ahead of Pyro's driver: milliseconds, wasted at the end
 
 
 class Scheme(Protocol):
@@ -33,7 +30,7 @@ class Scheme(Protocol):
 
     def starts(self, count: int, data: Tensor | None) -> Values: ...
 
-    def sampler(self, values: Values, sweeps: int) -> Sampler: ...
+    def chains(self, values: Values) -> StepwiseChains: ...
 
 
 class BlockGibbs(Kernel):
@@ -80,24 +77,18 @@ class BlockGibbs(Kernel):
                 f"The {self.backend} backend cannot run this model, since its posterior over {list(sites)} "
                 "is not one RBM. Use backend='auto', or declare observations with evidence()."
             )
-        elif chained := {name: site for name, site in sites.items() if name not in graph.ancestral}:
+        elif chained := [name for name in sites if name not in graph.ancestral]:
             scheme = self.scheme(graph, chained)
         self.sites, self.target = sites, target
         return graph, scheme
 
-    def scheme(self, graph: ModelGraph, sites: dict[str, Site]) -> Scheme:
+    def scheme(self, graph: ModelGraph, names: list[str]) -> Scheme:
         """How to sample these sites, whose posterior is not one RBM."""
-        return MetropolisScheme(graph, sites)
+        return MetropolisScheme(graph, names)
 
     def machine_sampler(self, target: Target, starts: Values) -> Sampler:
         """The chains of a posterior that is one RBM, from starts that are checked and complete."""
         return MachineSampler(target, starts, self.sweeps)
-
-    def lookahead(self) -> int:
-        if self.target is None:
-            return 1
-        work = self.sweeps * self.target.rows * self.target.machine.weight.numel()
-        return min(max(_WORK_AHEAD // work, 1), 256)
 
     @ordinary_torch(default_device=True)
     @torch.no_grad()
@@ -114,29 +105,40 @@ class BlockGibbs(Kernel):
     @torch.no_grad()
     def sampler(self, starts: Values) -> Sampler:
         values, (graph, scheme), ancestral = self._completed(starts), self.prepared, self._ancestral_sites()
-        chains = scheme.sampler(values, self.sweeps) if scheme else None
-        parents = [name for name in self.sites if name not in ancestral]
-        if self.target:
+        chains: Sampler | None = None
+        parents = {name: site for name, site in self.sites.items() if name not in ancestral}
+        if scheme:
+            chains = StepwiseSampler(scheme.chains(values), parents, self.sweeps)
+        elif self.target:
             with use_backend(self.backend), ordinary_torch():
                 chains = self.machine_sampler(self.target, values)
-            parents = [name for name in parents if any(name in graph.sites[n].parents for n in ancestral)]
         if chains and not ancestral:
             return chains
-        return AncestralSampler(chains, len(next(iter(values.values()))), graph, ancestral, parents)
+        needed = [
+            name for name in parents if scheme or any(name in graph.sites[n].parents for n in ancestral)
+        ]
+        return AncestralSampler(chains, len(next(iter(values.values()))), graph, ancestral, needed)
 
     def _ancestral_sites(self) -> dict[str, Site]:
         names = self.prepared[0].ancestral - {self.target.hidden if self.target else None}
         return {name: site for name, site in self.sites.items() if name in names}
 
     @ordinary_torch()
-    def _layer_starts(self, target: Target, count: int, data: Tensor | None) -> Values:
-        machine, _ = tiled(target, count)
-        with use_backend(self.backend):
-            v = self._as_site(target.visible, dispersed(machine, count * target.rows, data))
-        if target.hidden is None:
-            return {target.visible: v}
-        h = machine.hidden.draw(machine.hidden_field(v.flatten(0, -2)))
-        return {target.visible: v, target.hidden: self._as_site(target.hidden, h)}
+    def _layer_starts(
+        self, target: Target, count: int, data: Tensor | None, h: Tensor | None = None
+    ) -> Values:
+        """The two layers. A sweep begins by drawing h anew, so a given `h` has to leave its mark on v."""
+        machine, rows = target.machine, (count, target.rows, -1)
+        if h is None:
+            with use_backend(self.backend):
+                v = dispersed_given(machine, count, target.rows, target.clamp, target.values, data)
+        else:
+            v = machine.visible.draw(machine.visible_field(h.reshape(rows)))
+        values = {target.visible: self._as_site(target.visible, v)}
+        if target.hidden:
+            h = machine.hidden.draw(machine.hidden_field(values[target.visible].reshape(rows)))
+            values[target.hidden] = self._as_site(target.hidden, h)
+        return values
 
     def _as_site(self, name: str, rows: Tensor) -> Tensor:
         site = self.prepared[0].sites[name]
@@ -151,10 +153,6 @@ class BlockGibbs(Kernel):
         values = {name: checked_start(graph, name, start, count) for name, start in starts.items()}
         if target is None:
             return self.starts(count) | values if graph.latent - graph.ancestral - values.keys() else values
-        if target.visible not in values:
-            values = self._layer_starts(target, count, None) | values
-            if target.hidden in starts:  # a sweep begins with h, so it has to leave its mark on v
-                machine = tiled(target, count)[0]
-                v = machine.visible.draw(machine.visible_field(values[target.hidden].flatten(0, -2)))
-                values[target.visible] = self._as_site(target.visible, v)
-        return values
+        if target.visible in values:
+            return values
+        return self._layer_starts(target, count, None, values.get(target.hidden or "")) | values

@@ -9,15 +9,14 @@ from pyro.infer import NUTS
 from torch import Tensor
 from torch.distributions import biject_to
 
+from .._util.private import divergence_count, end_adaptation
 from ..tracing.graph import ModelGraph
 from ..tracing.site import TracedSite, Values, refusal
 from .gibbs_kernel import BlockGibbs, Scheme
 from .metropolis.blocks import check_unmasked
-from .metropolis.checks import check_normalised
-from .metropolis.density import ConditionalDensity
-from .metropolis.sampler import MetropolisSampler, StepwiseSampler
+from .metropolis.density import ConditionalDensity, check_normalised
 from .metropolis.scheme import MetropolisScheme
-from .sampler import Sampler, Site
+from .stepwise import stack
 
 _USUAL_WARMUP = 256  # steps that NUTS plans its adaptation for, if it is warmed up without notice
 
@@ -56,25 +55,23 @@ class GibbsNUTS(BlockGibbs):
         NUTS(potential_fn=torch.sum, **nuts)  # which checks the options
         self.nuts = nuts
 
-    def scheme(self, graph: ModelGraph, sites: dict[str, Site]) -> Scheme:
-        if any(graph.sites[name].is_continuous for name in sites):
-            return _NUTSScheme(graph, sites, (self.warmup_steps or _USUAL_WARMUP) * self.sweeps, self.nuts)
-        return super().scheme(graph, sites)
+    def scheme(self, graph: ModelGraph, names: list[str]) -> Scheme:
+        if any(graph.sites[name].is_continuous for name in names):
+            return _NUTSScheme(graph, names, (self.warmup_steps or _USUAL_WARMUP) * self.sweeps, self.nuts)
+        return super().scheme(graph, names)
 
 
 class _NUTSScheme:
     """NUTS for the continuous sites, in unconstrained space, and a `MetropolisScheme` for any others."""
 
-    def __init__(
-        self, graph: ModelGraph, sites: dict[str, Site], warmup: int, options: dict[str, Any]
-    ) -> None:
-        self.graph, self.sites, self.warmup, self.options = graph, sites, warmup, options
-        names = [name for name in sites if graph.sites[name].is_continuous]
-        self.conditional, self.joint = ConditionalDensity(graph, names), ConditionalDensity(graph, sites)
-        self.transforms = {name: _transform(graph, graph.sites[name]) for name in names}
+    def __init__(self, graph: ModelGraph, names: list[str], warmup: int, options: dict[str, Any]) -> None:
+        self.graph, self.warmup, self.options = graph, warmup, options
+        continuous = [name for name in names if graph.sites[name].is_continuous]
+        others = [name for name in names if name not in continuous]
+        self.conditional, self.joint = ConditionalDensity(graph, continuous), ConditionalDensity(graph, names)
+        self.transforms = {name: _transform(graph, graph.sites[name]) for name in continuous}
         check_normalised(graph)
-        others = {name: site for name, site in sites.items() if name not in names}
-        self.gibbs = MetropolisScheme(graph, others, given=names) if others else None
+        self.gibbs = MetropolisScheme(graph, others, given=continuous) if others else None
 
     def unconstrained(self, values: Values) -> Values:
         """What NUTS moves, for one chain. It leaves out the observed entries of a partly missing site."""
@@ -100,22 +97,20 @@ class _NUTSScheme:
         return next((name for name, term in terms.items() if not term.isfinite().all()), None)
 
     def starts(self, count: int, data: Tensor | None) -> Values:
-        values = _stacked([self._random_start() for _ in range(count)])
+        values = stack([self._random_start() for _ in range(count)])
         return values | self.gibbs.starts(count, data, values) if self.gibbs else values
 
     def _random_start(self) -> Values:
         """Uniform on (-2, 2) in unconstrained space, as in Stan, and on wider ranges if that is impossible."""
         like = self.unconstrained({name: self.graph.sites[name].value for name in self.transforms})
         for reach in (2 + attempt / 10 for attempt in range(100)):
-            start, _ = self.constrained(
-                {n: torch.empty_like(z).uniform_(-reach, reach) for n, z in like.items()}
-            )
+            start, _ = self.constrained({n: reach * (2 * torch.rand_like(z) - 1) for n, z in like.items()})
             if self.impossible_site(start) is None:
                 break
         return start
 
-    def sampler(self, values: Values, sweeps: int) -> Sampler:
-        return _GibbsNUTSSampler(self, values, sweeps)
+    def chains(self, values: Values) -> "_NUTSChains":
+        return _NUTSChains(self, values)
 
 
 def _transform(graph: ModelGraph, site: TracedSite) -> Any:
@@ -132,21 +127,23 @@ def _transform(graph: ModelGraph, site: TracedSite) -> Any:
     return biject_to(site.fn.base.support)
 
 
-class _GibbsNUTSSampler(StepwiseSampler):
+class _NUTSChains:
     """Records NUTS's `"diverging"` and `"step_size"`, and the Gibbs sweep's `"acceptance_rate"`."""
 
-    def __init__(self, scheme: _NUTSScheme, values: Values, sweeps: int) -> None:
-        self.scheme, self.sites, self.sweeps, self.gibbs = scheme, scheme.sites, sweeps, None
-        self.values = {name: values[name] for name in scheme.transforms}
-        count = len(next(iter(values.values())))
-        if scheme.gibbs:
-            self.gibbs = MetropolisSampler(scheme.gibbs.chains(values, self.values), scheme.gibbs.sites, 1)
-            self.values = self.values | self.gibbs.chains.values()
-        self.kernels = [self._nuts(chain) for chain in range(count)]
+    def __init__(self, scheme: _NUTSScheme, values: Values) -> None:
+        self.scheme, self.gibbs = scheme, scheme.gibbs.chains(values) if scheme.gibbs else None
+        self._gather({name: values[name] for name in scheme.transforms})
+        self.kernels = [self._nuts(chain) for chain in range(len(next(iter(values.values()))))]
         self.z = [kernel.initial_params for kernel in self.kernels]
 
+    def _gather(self, continuous: Values) -> None:
+        self._values = continuous | self.gibbs.values() if self.gibbs else continuous
+
+    def values(self) -> Values:
+        return self._values
+
     def _values_of(self, chain: int) -> Values:
-        return {name: value[chain] for name, value in self.values.items()}
+        return {name: value[chain] for name, value in self._values.items()}
 
     def _nuts(self, chain: int) -> Any:
         if name := self.scheme.impossible_site(self._values_of(chain)):
@@ -169,30 +166,22 @@ class _GibbsNUTSSampler(StepwiseSampler):
         for chain, kernel in enumerate(self.kernels):
             kernel.clear_cache()  # it holds the potential and gradient from before the Gibbs sweep
             if not warmup:  # the warm-up may end before the length that NUTS was told
-                kernel._warmup_steps = min(kernel._warmup_steps, kernel._t)
-            before = len(kernel._divergences)
+                end_adaptation(kernel)
+            before = divergence_count(kernel)
             with torch.enable_grad():
                 self.z[chain] = {name: z.detach() for name, z in kernel.sample(self.z[chain]).items()}
-            diverging.append(len(kernel._divergences) > before)
-        self.values = continuous = _stacked([self.scheme.constrained(z)[0] for z in self.z])
+            diverging.append(divergence_count(kernel) > before)
+        continuous = stack([self.scheme.constrained(z)[0] for z in self.z])
         device = next(iter(continuous.values())).device
         stats = {
             "diverging": torch.tensor(diverging, device=device),
             "step_size": torch.tensor([float(kernel.step_size) for kernel in self.kernels], device=device),
         }
         if self.gibbs:
-            chains = self.gibbs.chains
-            chains.state = chains.posterior.at(chains.state.blocks, continuous)
+            self.gibbs.state = self.gibbs.posterior.at(self.gibbs.state.blocks, continuous)
             stats |= self.gibbs.sweep(warmup)
-            self.values = continuous | chains.values()
+        self._gather(continuous)
         return stats
 
     def energy(self) -> Tensor:
         return -torch.stack([self.scheme.joint(self._values_of(chain)) for chain in range(len(self.kernels))])
-
-    def state(self) -> Values:
-        return {name: self.values[name] for name in self.sites}
-
-
-def _stacked(chains: list[Values]) -> Values:
-    return {name: torch.stack([values[name] for values in chains]) for name in chains[0]}

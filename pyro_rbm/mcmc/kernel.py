@@ -1,10 +1,9 @@
 """What Pyro's own MCMC drivers need of a kernel, on top of a `Sampler` with one chain."""
 
 import multiprocessing
-import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,33 +12,23 @@ import torch
 from pyro.infer.mcmc.api import MAX_SEED
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
-from torch.distributions import Transform
 
 from .._util.checks import positive_count
 from .._util.modes import ordinary_torch
+from .._util.private import chain_of_caller, write_count
 from .._util.randomness import seeded
-from ..tracing.site import refusal
+from ..tracing.site import Values, refusal
 from ..tracing.tracer import refuse_jit_tracing
-from .sampler import Sampler, VectorizedKernel
+from .dtypes import Cast
+from .sampler import VectorizedKernel
+
+_WORK_AHEAD = 2**25  # weights times sweeps made ahead of Pyro's driver: milliseconds, wasted at the end
 
 
 def _worker() -> int | None:
     """The number of the chain, in a process that Pyro started for one."""
     name = multiprocessing.current_process().name
     return int(name) if name.isdigit() and multiprocessing.parent_process() else None
-
-
-class _Cast(Transform):
-    """Pyro packs the sites of a draw into one tensor. Its inverse transforms can give each its dtype back."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def _call(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype)
-
-    _inverse = _call
 
 
 class Kernel(MCMCKernel, VectorizedKernel):
@@ -52,9 +41,8 @@ class Kernel(MCMCKernel, VectorizedKernel):
         self.transforms: dict[str, Any] | None = None  # Pyro calls `setup` for them if only its workers have
         self.sites, self.target, self.warmup_steps = {}, None, 0
         self._saved: list[str] | None = None
-        self._cuda_started = torch.cuda.is_initialized()
-        self._given: dict[int, dict[str, Tensor]] = {}
-        self._store: Any = None
+        self._given: dict[int, Values] = {}  # the user's start for each chain
+        self._store: Any = None  # Pyro's parameters, on their way to a spawned worker
         self._chain: _SingleChain | None = None
         self._prepared: Any = None
 
@@ -68,32 +56,32 @@ class Kernel(MCMCKernel, VectorizedKernel):
             raise RuntimeError("Call kernel.setup(warmup_steps, *args) first, or run the kernel with MCMC.")
         return self._prepared
 
-    def lookahead(self) -> int:
-        """How many draws are worth making at once for a driver that asks for them one by one."""
-        return 1
-
     @ordinary_torch(default_device=True)
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         refuse_jit_tracing(type(self).__name__)
         self.warmup_steps, self._chain, worker = warmup_steps, None, _worker()
         with nullcontext() if worker is None else self._in_worker(worker):
             self._prepared = self.prepare(partial(self.model, *args, **kwargs))
-        mixed = len({site.dtype for site in self.sites.values()}) > 1
-        self.transforms = {name: _Cast(site.dtype) for name, site in self.sites.items() if mixed}
+        self.transforms = {name: Cast(site.dtype) for name, site in self.sites.items()}
         self.check_names(self._saved or (), "save_params")
 
-    def _in_worker(self, worker: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def _in_worker(self, worker: int) -> Iterator[None]:
         """Make one of Pyro's worker processes see the same model as the others."""
-        if self._cuda_started:
+        torch.set_num_threads(1)  # a forked child hangs in the OpenMP pool of its parent
+        if spawned := self._store is not None:
+            pyro.get_param_store().set_state(self._store)
+        try:
+            # Pyro seeds worker i with seed + i. Parameters that the model creates must be the same in all.
+            with seeded((torch.initial_seed() - worker) % MAX_SEED, torch.device("cpu")):
+                yield
+        except RuntimeError as error:
+            if spawned or "CUDA" not in str(error):
+                raise
             raise RuntimeError(
                 "MCMC forked a process for each chain after CUDA had started, which CUDA does not survive. "
                 'Pass mp_context="spawn" to MCMC, or use VectorizedMCMC, which runs all chains in one process.'
-            )
-        torch.set_num_threads(1)  # a forked child hangs in the OpenMP pool of its parent
-        if self._store is not None:
-            pyro.get_param_store().set_state(self._store)
-        # Pyro seeds worker i with seed + i. Parameters that the model creates must be the same in all.
-        return seeded((torch.initial_seed() - worker) % MAX_SEED, torch.device("cpu"))
+            ) from error
 
     def check_names(self, names: Iterable[str], where: str) -> None:
         for name in sorted(set(names) - self.sites.keys()):
@@ -102,7 +90,7 @@ class Kernel(MCMCKernel, VectorizedKernel):
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_chain": None, "_prepared": None}
         if multiprocessing.context.get_spawning_popen():  # the worker's own parameter store would be empty
-            state |= {"_store": pyro.get_param_store().get_state(), "_cuda_started": False}
+            state["_store"] = pyro.get_param_store().get_state()
         return state
 
     def __copy__(self) -> "Kernel":
@@ -120,87 +108,88 @@ class Kernel(MCMCKernel, VectorizedKernel):
         self._saved = [names] if isinstance(names, str) else list(names)
 
     @property
-    def initial_params(self) -> dict[str, Tensor]:
+    def initial_params(self) -> Values:
         if self._chain is None:
-            given = self._given.get(_worker() or 0) or self._given.get(0)
-            self._chain = self._start(given)
+            self._chain = _SingleChain(self, self._given.get(_worker() or 0) or self._given.get(0))
         return self._chain.params
 
     @initial_params.setter
-    def initial_params(self, params: dict[str, Tensor]) -> None:
+    def initial_params(self, params: Values) -> None:
         # Pyro hands every parallel chain's start to the one kernel before it starts any process, so that the
         # last would win. Only the worker object that is calling knows whose start this is.
-        chain = getattr(sys._getframe(1).f_locals.get("self"), "chain_id", 0)
-        self._given[chain] = {name: value.detach().clone() for name, value in params.items()}
+        self._given[chain_of_caller()] = {name: value.detach().clone() for name, value in params.items()}
         self._chain = None
 
-    @ordinary_torch(default_device=True)
-    def _start(self, params: dict[str, Tensor] | None) -> "_SingleChain":
-        starts = {name: value[None] for name, value in params.items()} if params else self.starts(1)
-        return _SingleChain(self, self.sampler(starts))
-
-    def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self._chain is None or not self._chain.is_at(params):
-            step = self._chain.step if self._chain else 0
-            self._chain = self._start(params)
-            self._chain.step = step
+    def sample(self, params: Values) -> Values:
+        if self._chain is None:
+            self._chain = _SingleChain(self, params)
+        elif not self._chain.is_at(params):
+            self._chain.move_to(params)
         return self._chain.next()
 
     def logging(self) -> dict[str, str]:
-        return self._chain.log if self._chain else {}
+        rate = self._chain.last_stats.get("acceptance_rate") if self._chain else None
+        return {"acc. prob": f"{rate:.3f}"} if rate is not None and rate.is_cpu else {}  # never stall a GPU
 
     def diagnostics(self) -> dict[str, Any]:
-        return self._chain.diagnostics() if self._chain else {"divergences": []}
+        """Plain Python values, which survive the end of a worker process."""
+        kept = self._chain.kept_stats if self._chain else {}
+        found = {name: torch.stack(values).tolist() for name, values in kept.items()}
+        if rates := found.get("acceptance_rate"):
+            found["acceptance rate"] = sum(rates) / len(rates)
+        diverging = found.pop("diverging", [])
+        return {"divergences": [draw for draw, diverged in enumerate(diverging) if diverged]} | found
 
     def cleanup(self) -> None:
         self._chain, self._given = None, {}
 
 
 class _SingleChain:
-    """Hands out one chain's draws singly, though it makes them in stretches of growing length."""
+    """Hands out one chain's draws singly, though it makes those of one RBM in stretches of growing length."""
 
-    def __init__(self, kernel: Kernel, sampler: Sampler) -> None:
-        self.sampler, self.sites, self.warmup_steps = sampler, kernel.sites, kernel.warmup_steps
-        self.step, self.stretch, self.longest = 0, 1, kernel.lookahead()
-        self.ready: list[dict[str, Tensor]] = []
-        self.stats: dict[str, list[Tensor]] = {}
-        self.log: dict[str, str] = {}
-        state = sampler.state()
+    def __init__(self, kernel: Kernel, params: Values | None) -> None:
+        self.kernel, self.sites, self.step, self.longest = kernel, kernel.sites, 0, 1
+        if target := kernel.target:
+            work = kernel.sweeps * target.rows * target.machine.weight.numel()
+            self.longest = min(max(_WORK_AHEAD // work, 1), 256)
+        self.last_stats: Values = {}
+        self.kept_stats: dict[str, list[Tensor]] = {}  # of each draw after warm-up
+        self.move_to(params)
+
+    @ordinary_torch(default_device=True)
+    def move_to(self, params: Values | None) -> None:
+        starts = {name: value[None] for name, value in params.items()} if params else self.kernel.starts(1)
+        self.sampler, self.stretch = self.kernel.sampler(starts), 1
+        self.ready: list[tuple[Values, Values]] = []  # the sites and stats of the coming draws, last first
+        state = self.sampler.state()
         self._hand({name: state[name][0].to(site.dtype, copy=True) for name, site in self.sites.items()})
 
-    def _hand(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
-        self.params, self.handed = params, [(name, value, value._version) for name, value in params.items()]
+    def _hand(self, params: Values) -> Values:
+        self.params, self.handed = params, [(name, x, write_count(x)) for name, x in params.items()]
         return params
 
-    def is_at(self, params: dict[str, Tensor]) -> bool:
+    def is_at(self, params: Values) -> bool:
         """Whether these are the last draw's own tensors, unchanged."""
-        return all(params.get(name) is value and value._version == old for name, value, old in self.handed)
+        return all(params.get(name) is x and write_count(x) == writes for name, x, writes in self.handed)
 
-    def next(self) -> dict[str, Tensor]:
+    def next(self) -> Values:
         if not self.ready:
             self._draw_ahead()
+        params, self.last_stats = self.ready.pop()
         self.step += 1
-        return self._hand(self.ready.pop())
+        if self.step > self.kernel.warmup_steps:
+            for name, value in self.last_stats.items():
+                self.kept_stats.setdefault(name, []).append(value)
+        return self._hand(params)
 
     @ordinary_torch(default_device=True)
     def _draw_ahead(self) -> None:
-        warmup = self.step < self.warmup_steps
-        count = min(self.stretch, self.warmup_steps - self.step) if warmup else self.stretch
-        draws = self.sampler.advance(count, self.sites, warmup)
-        columns = [draws.sites[name][0].to(site.dtype).unbind() for name, site in self.sites.items()]
-        self.ready = [dict(zip(self.sites, draw)) for draw in zip(*columns)][::-1]
+        warmup_left = self.kernel.warmup_steps - self.step
+        count = min(self.stretch, warmup_left) if warmup_left > 0 else self.stretch
+        draws = self.sampler.advance(count, self.sites, warmup=warmup_left > 0)
+        sites = {name: draws.sites[name][0].to(site.dtype).unbind() for name, site in self.sites.items()}
+        for i in reversed(range(count)):
+            self.ready.append(
+                ({n: x[i] for n, x in sites.items()}, {n: x[0, i] for n, x in draws.stats.items()})
+            )
         self.stretch = min(2 * self.stretch, self.longest)
-        for name, values in () if warmup else draws.stats.items():
-            self.stats.setdefault(name, []).append(values[0])
-        if (rate := draws.stats.get("acceptance_rate")) is not None and rate.is_cpu:  # never stall a GPU
-            self.log = {"acc. prob": f"{rate.mean():.3f}"}
-
-    def diagnostics(self) -> dict[str, Any]:
-        """Plain Python values, which survive the end of a worker process."""
-        kept = max(self.step - self.warmup_steps, 0)
-        stats = {name: torch.cat(pieces)[:kept] for name, pieces in self.stats.items()}
-        diverging = stats.pop("diverging", torch.zeros(0, device="cpu"))
-        result: dict[str, Any] = {"divergences": diverging.nonzero().flatten().tolist()}
-        if "acceptance_rate" in stats:
-            result["acceptance rate"] = stats["acceptance_rate"].mean().item()
-        return result | {name: values.tolist() for name, values in stats.items()}

@@ -1,6 +1,7 @@
 """Chains of a model whose posterior is one RBM, run on a back end."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -18,32 +19,11 @@ def tiled(target: Target, count: int) -> tuple[Machine, Clamp]:
     """The machine and masks for `count` chains of the model, laid out as (chain, row)."""
 
     def tile(tensor: Tensor) -> Tensor:
-        if tensor.shape[:-1].numel() == 1:
-            return tensor.reshape(-1)
-        return tensor.reshape(target.rows, -1).repeat(count, 1)
+        return tensor if tensor.ndim == 1 else tensor.repeat(count, 1)
 
-    machine = target.machine.detach()
-    return (
-        Machine(machine.visible.map(tile), machine.hidden.map(tile), machine.weights, machine.landmarks),
-        Clamp(*(None if mask is None else tile(mask) for mask in target.clamp)),
-    )
-
-
-def machine_states(target: Target, starts: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """(v, h) of shape (chain × row, units), with the evidence in the clamped units."""
-    machine, count, states = target.machine, len(starts[target.visible]), []
-    given = starts[target.visible], starts.get(target.hidden or "")
-    for layer, start, mask, values in zip(
-        (machine.visible, machine.hidden), given, target.clamp, target.values
-    ):
-        shape = (count, target.rows, layer.size)
-        if start is None:
-            start = layer.from_levels(machine.weight.new_zeros(shape))
-        state = start.to(machine.weight).reshape(shape)
-        if mask is not None and values is not None:
-            state = torch.where(mask, values.to(state), state)
-        states.append(state.flatten(0, 1))
-    return states[0], states[1]
+    visible, hidden = target.machine.visible.map(tile), target.machine.hidden.map(tile)
+    clamp = Clamp(*(None if mask is None else tile(mask) for mask in target.clamp))
+    return replace(target.machine, visible=visible, hidden=hidden), clamp
 
 
 def series_of(target: Target, monitored: MonitoredSeries, recorded: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -71,14 +51,26 @@ class MachineSampler(Sampler):
         self.count, *self.plates, _ = starts[target.visible].shape
         self.sides = {"visible": target.visible} | ({"hidden": target.hidden} if target.hidden else {})
         machine, clamp = tiled(target, self.count)
-        self.chains = self.start(machine, *machine_states(target, starts), clamp)
+        v, h = self._state(0, starts[target.visible]), self._state(1, starts.get(target.hidden or ""))
+        self.chains = self.start(machine, v, h, clamp)
+
+    def _state(self, side: int, start: Tensor | None) -> Tensor:
+        """(chain × row, units) of the visible (0) or hidden (1) layer, with the observed values in place."""
+        machine, mask, values = self.target.machine, self.target.clamp[side], self.target.values[side]
+        layer, shape = (machine.visible, machine.hidden)[side], (self.count, self.target.rows)
+        if start is None:
+            start = layer.from_levels(machine.weight.new_zeros(*shape, layer.size, dtype=torch.long))
+        state = start.to(machine.weight).reshape(*shape, layer.size)
+        return (state if mask is None or values is None else values.to(state).where(mask, state)).flatten(
+            0, 1
+        )
 
     def start(self, machine: Machine, v: Tensor, h: Tensor, clamp: Clamp) -> Chains:
         return backends.start(machine, v, h, clamp)
 
     @cached_property
     def monitored(self) -> MonitoredSeries:
-        return MonitoredSeries(self.target.machine.detach(), self.target.clamp)
+        return MonitoredSeries(self.target.machine, self.target.clamp)
 
     @ordinary_torch()
     def advance(self, draws: int, keep: Collection[str], warmup: bool) -> Draws:
@@ -96,7 +88,5 @@ class MachineSampler(Sampler):
         return {}
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            name: values.reshape(self.count, *self.plates, -1)
-            for name, values in zip(self.sides.values(), self.chains.state())
-        }
+        layers = zip(self.sides.values(), self.chains.state())
+        return {name: values.reshape(self.count, *self.plates, -1) for name, values in layers}

@@ -119,8 +119,7 @@ def stretch_length(kernel: VectorizedKernel, chains: int) -> int:
     """The draws to ask of a sampler at once: a fraction of a second's work, whatever the clock says."""
     if kernel.target is None:
         return _METROPOLIS_STRETCH
-    units = kernel.target.rows * sum(kernel.target.machine.weights.shape)
-    return max(min(_STRETCH_UNITS // (chains * units * kernel.sweeps), _LONGEST_STRETCH), 2)
+    return max(min(_STRETCH_UNITS // (chains * kernel.target.units * kernel.sweeps), _LONGEST_STRETCH), 2)
 
 
 def shared_starts(

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..backends import NO_CLAMP, Clamp
 from ..core.machine import Machine
 
+WORKING_BYTES = 24  # that a back end and the starts need for each unit of each chain
+
 
 @dataclass(frozen=True)
 class Site:
@@ -37,6 +39,11 @@ class Target:
     rows: int = 1
     clamp: Clamp = NO_CLAMP
     values: tuple[Tensor | None, Tensor | None] = (None, None)  # (rows, units) of the clamped units
+
+    @property
+    def units(self) -> int:
+        """How many units one chain of the model has."""
+        return self.rows * sum(self.machine.weights.shape)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
 from .._util.distributed import Ranks
@@ -19,21 +18,13 @@ class ShardedSampler(Sampler):
                 f"{ranks.size} ranks cannot share {len(first)} chain(s). Raise num_chains, or run this inside "
                 "`with pyro_rbm.local():`."
             )
-        ranks.agree(
-            kernel.target.machine.map(Tensor.cpu).fingerprint() if kernel.target else None, "their model"
-        )
-        self._ranks, self._device = (
-            ranks,
-            kernel.target.machine.weight.device if kernel.target else first.device,
-        )
+        machine = kernel.target.machine if kernel.target else None
+        ranks.agree(machine and machine.map(Tensor.cpu).fingerprint(), "their model")
+        self._ranks, self._device = ranks, (machine.weight if machine else first).device
         common = ranks.broadcast({name: x.cpu() for name, x in starts.items()})  # superchains span the ranks
+        own = {name: x.tensor_split(ranks.size)[ranks.rank].to(self._device) for name, x in common.items()}
         with ranks.own_stream(self._device):
-            self._own = kernel.sampler(
-                {
-                    name: torch.tensor_split(x, ranks.size)[ranks.rank].to(self._device)
-                    for name, x in common.items()
-                }
-            )
+            self._own = kernel.sampler(own)
 
     def _joined(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: self._ranks.join(part) for name, part in parts.items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..sampling.convergence import FEWEST_DRAWS, effective_sample_size, standardized
 from .result import Group, MCMCResult
 
-_HELD = 2**22
+_HELD = 2**22  # draws of units that are turned into floats at once
 
 
 def _location(values: Tensor, prob: float) -> dict[str, Tensor]:
@@ -50,12 +50,10 @@ def statistics(run: MCMCResult, group: Group, name: str, prob: float | None = No
 def print_summary(run: MCMCResult, prob: float) -> None:
     if not 0 < prob < 1:
         raise ValueError(f"prob must lie between 0 and 1, not {prob!r}.")
-    groups: tuple[Group, ...] = ("series", "sites")
+    variables: list[tuple[Group, str]] = [("sites", name) for name in run.names("sites")]
+    variables[:0] = [("series", name) for name in run.names("series") if name not in run.names("sites")]
     rows = []
-    variables = [(group, name) for group in groups for name in run.names(group)]
     for group, name in variables:
-        if group == "series" and name in run.names("sites"):
-            continue
         table = statistics(run, group, name, prob)
         numbers = torch.stack([column.cpu().double().flatten() for column in table.values()], 1).tolist()
         for index, row in zip(product(*map(range, table["mean"].shape)), numbers):

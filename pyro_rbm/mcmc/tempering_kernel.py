@@ -9,16 +9,15 @@ from .._util.checks import positive_count
 from .._util.memory import require_memory
 from ..backends import Chains, Clamp
 from ..core.machine import Machine
-from ..sampling.starts import dispersed
+from ..sampling.starts import dispersed_given
 from ..sampling.tempered_chains import TemperedChains, pilot_copies, tuned_path
 from ..tracing.graph import ModelGraph
 from ..tracing.site import refusal
 from .gibbs_kernel import BlockGibbs, Scheme
-from .machine_sampler import MachineSampler, tiled
-from .sampler import Draws, Sampler, Site, Target
+from .machine_sampler import MachineSampler
+from .sampler import WORKING_BYTES, Draws, Sampler, Target
 
 _USUAL_RUNGS = 32  # assumed in the memory check, which comes before the pilot run
-_WORKING_BYTES = 24  # for each unit of each rung
 
 
 class ParallelTempering(BlockGibbs):
@@ -48,7 +47,7 @@ class ParallelTempering(BlockGibbs):
         super().__init__(model, sweeps, backend)
         self.rungs = None if rungs is None else positive_count(rungs, "rungs", minimum=2)
 
-    def scheme(self, graph: ModelGraph, sites: dict[str, Site]) -> Scheme:
+    def scheme(self, graph: ModelGraph, names: list[str]) -> Scheme:
         raise refusal(
             graph.posterior_sites[-1].name,
             "makes the posterior other than one RBM, which is all that ParallelTempering can temper. "
@@ -56,11 +55,9 @@ class ParallelTempering(BlockGibbs):
         )
 
     def machine_sampler(self, target: Target, starts: dict[str, Tensor]) -> Sampler:
-        count, weight = len(starts[target.visible]), target.machine.weight
-        units = count * target.rows * (self.rungs or _USUAL_RUNGS) * sum(target.machine.weights.shape)
-        require_memory(
-            units * _WORKING_BYTES, weight.device, f"{count:,} ladders", "Use fewer chains or rungs."
-        )
+        count, device = len(starts[target.visible]), target.machine.weight.device
+        units = count * (self.rungs or _USUAL_RUNGS) * target.units
+        require_memory(units * WORKING_BYTES, device, f"{count:,} ladders", "Use fewer chains or rungs.")
         return _TemperedSampler(target, starts, self.sweeps, self.rungs)
 
 
@@ -73,7 +70,7 @@ class _TemperedSampler(MachineSampler):
 
     def start(self, machine: Machine, v: Tensor, h: Tensor, clamp: Clamp) -> Chains:
         target, copies = self.target, pilot_copies(self.target.rows)
-        starts = dispersed(tiled(target, copies)[0], copies * target.rows).view(copies, target.rows, -1)
+        starts = dispersed_given(target.machine, copies, target.rows, target.clamp, target.values)
         pilot = MachineSampler(target, {target.visible: starts}, 1).chains
         return TemperedChains(machine, v, h, clamp, tuned_path(pilot, target.rows, self.rungs))
 

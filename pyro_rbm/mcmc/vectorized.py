@@ -22,13 +22,12 @@ from ..data.rows import Rows
 from ..models.rbm import RBM
 from ..sampling.burn_in import until_converged
 from .result import MCMCResult, same_starts, shared_starts, stretch_length
-from .sampler import Draws, Sampler, VectorizedKernel
+from .sampler import WORKING_BYTES, Draws, VectorizedKernel
 from .sharded import ShardedSampler
 from .site_series import Functions, evaluated, merged, site_series, stacked
 from .summary import print_summary, statistics
 
 _SERIES_BYTES = 32  # recorded for each draw of each chain
-_WORKING_BYTES = 24  # that a back end and the starts need for each unit of each chain
 _PASSING = 2**27  # bytes of draws that are made only for a user's function, and dropped
 _DATA_STARTS = 1024  # the most rows of `start_data` that are read
 
@@ -117,27 +116,23 @@ class VectorizedMCMC(MCMC):
         with self._isolated():
             self.kernel.setup(self.max_warmup_steps if self._automatic else fixed, *args, **kwargs)
             self._kernel = kernel = copy.copy(self.kernel)  # the user may set theirs up for another run
-            self._keep = self._known(
-                kernel.sites if self.save_params is None else self.save_params, "save_params"
-            )
+            saved = kernel.sites if self.save_params is None else self.save_params
+            self._keep = self._known(saved, "save_params")
             self._require_memory(fixed, self.num_samples, starting=True)
-            starts, superchains = self._starts()
-            ranks = Ranks.current()
-            self._sampler: Sampler = (
-                kernel.sampler(starts) if ranks.size == 1 else ShardedSampler(kernel, starts, ranks)
+            (starts, superchains), ranks = self._starts(), Ranks.current()
+            self._sampler = (
+                ShardedSampler(kernel, starts, ranks) if ranks.size > 1 else kernel.sampler(starts)
             )
             state = self._sampler.state()
-            self._began = {
-                name: state[name].to(site.storage, copy=True) for name, site in kernel.sites.items()
-            }
+            self._began = {n: state[n].to(site.storage, copy=True) for n, site in kernel.sites.items()}
             self._run = run = MCMCResult(kernel, kernel.sites, superchains, dispersed=not self.initial_params)
             with self._bar(None if self._automatic else fixed + self.num_samples) as bar:
                 if self._automatic:
-                    self._warm_up_until_converged(bar)
+                    self._warm_up_until_converged(run, bar)
                 else:
-                    self._advance(fixed, bar, warmup=True)
+                    self._advance(run, fixed, bar, warmup=True)
                 self.warmup_steps = run.warmup
-                self._advance(self.num_samples, bar, warmup=False)
+                self._advance(run, self.num_samples, bar, warmup=False)
             self.kernel.cleanup()
 
     def extend(self, num_samples: int, discard: bool = False) -> None:
@@ -147,7 +142,7 @@ class VectorizedMCMC(MCMC):
         if discard:
             self.warmup_steps = run.warmup = run.length
         with self._isolated(), self._bar(num_samples) as bar:
-            self._advance(num_samples, bar, warmup=False)
+            self._advance(run, num_samples, bar, warmup=False)
         self.num_samples = run.length - run.warmup
 
     @contextmanager
@@ -164,11 +159,10 @@ class VectorizedMCMC(MCMC):
         return progress_bar(total, "Warmup", "draws", not self.disable_progbar)
 
     def _known(self, names: Collection[str], argument: str) -> list[str]:
-        if unknown := [name for name in names if name not in self._kernel.sites]:
-            raise ValueError(
-                f"{argument} names {unknown[0]!r}, but the sampled sites are {list(self._kernel.sites)}."
-            )
-        return [name for name in self._kernel.sites if name in names]
+        sites = list(self._kernel.sites)
+        if unknown := [name for name in names if name not in sites]:
+            raise ValueError(f"{argument} names {unknown[0]!r}, but the sampled sites are {sites}.")
+        return [name for name in sites if name in names]
 
     @ordinary_torch()
     def _start_rows(self) -> Tensor | None:
@@ -208,9 +202,8 @@ class VectorizedMCMC(MCMC):
         size = self._bytes(self._keep) * (draws + warmup * self.save_warmup)
         size += self.num_chains * (draws + warmup) * (_SERIES_BYTES + 4 * len(self.series))
         if starting:
-            units = sum(site.shape.numel() for site in kernel.sites.values())
-            units = target.rows * sum(target.machine.weights.shape) if target else units
-            size += self.num_chains * units * _WORKING_BYTES
+            units = target.units if target else sum(site.shape.numel() for site in kernel.sites.values())
+            size += self.num_chains * units * WORKING_BYTES
         require_memory(
             size,
             target.machine.weight.device if target else torch.device("cpu"),
@@ -219,13 +212,10 @@ class VectorizedMCMC(MCMC):
             "thin with the kernel's sweeps=, or use fewer chains or draws.",
         )
 
-    def _warm_up_until_converged(self, bar: Any) -> None:
-        run = self._run
-        assert run is not None
-
+    def _warm_up_until_converged(self, run: MCMCResult, bar: Any) -> None:
         def advance(steps: int) -> Tensor:
             self._require_memory(steps, self.num_samples)
-            self._advance(steps, bar, warmup=True)
+            self._advance(run, steps, bar, warmup=True)
             return stacked(run.series(run.length - steps))
 
         self.warmed_up = until_converged(advance, run.superchains, self.max_warmup_steps) is not None
@@ -238,12 +228,10 @@ class VectorizedMCMC(MCMC):
                 stacklevel=3,
             )
 
-    def _advance(self, steps: int, bar: Any, warmup: bool) -> None:
-        run, sites = self._run, self._kernel.sites
-        assert run is not None
+    def _advance(self, run: MCMCResult, steps: int, bar: Any, warmup: bool) -> None:
+        sites, general = run.sites, self._kernel.target is None
         keep = self._keep if self.save_warmup or not warmup else []
         stride = 1 if self.hook_fn else stretch_length(self._kernel, self.num_chains)
-        general = self._kernel.target is None
         if self.series or general:
             stride = max(min(stride, _PASSING // self._bytes(sites)), 1)
         stage = "Warmup" if warmup else "Sample"
@@ -257,11 +245,11 @@ class VectorizedMCMC(MCMC):
             index = run.length - (0 if warmup else run.warmup)
             run.add(count, Draws({name: draws.sites[name] for name in keep}, series, draws.stats), warmup)
             if self.hook_fn:
-                state = self._sampler.state()
-                self.hook_fn(
-                    self.kernel, {name: state[name].to(sites[name].dtype) for name in sites}, stage, index
-                )
+                self.hook_fn(self.kernel, self._in_own_dtypes(self._sampler.state()), stage, index)
             bar.update(count)
+
+    def _in_own_dtypes(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: values[name].to(site.dtype, copy=True) for name, site in self._kernel.sites.items()}
 
     # Results
 
@@ -271,25 +259,20 @@ class VectorizedMCMC(MCMC):
             raise RuntimeError("There are no draws yet. Call mcmc.run() first.")
         return self._run
 
-    @property
-    def _samples(self) -> dict[str, Tensor]:  # type: ignore[override]
-        run = self.finished
-        return {name: run.joined("sites", name, run.warmup) for name in self._keep}
-
     def get_samples(self, num_samples: int | None = None, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws of each kept site, with shape (chain × draw, ...) or, by chain, (chain, draw, ...).
 
         With `num_samples`, that many are chosen at random with replacement, as in Pyro.
         """
+        run = self.finished
         if num_samples is not None:
-            return self.finished.chosen(positive_count(num_samples, "num_samples"), group_by_chain)
-        return {name: x if group_by_chain else x.flatten(0, 1) for name, x in self._samples.items()}
+            return run.chosen(positive_count(num_samples, "num_samples"), group_by_chain)
+        samples = {name: run.joined("sites", name, run.warmup) for name in self._keep}
+        return samples if group_by_chain else {name: x.flatten(0, 1) for name, x in samples.items()}
 
     def get_starts(self) -> dict[str, Tensor]:
         """Where the chains began: each site with shape (chain, ...)."""
-        return {
-            name: self._began[name].to(site.dtype, copy=True) for name, site in self.finished.sites.items()
-        }
+        return self._in_own_dtypes({name: self._began[name] for name in self.finished.sites})
 
     def get_warmup(self) -> dict[str, Tensor]:
         """The warm-up draws of each kept site, with shape (chain, draw, ...)."""
@@ -306,11 +289,11 @@ class VectorizedMCMC(MCMC):
         """`n_eff` and `r_hat` of each kept site, NaN only for units that never change."""
         run = self.finished
         found: dict[str, Any] = {name: statistics(run, "sites", name) for name in self._keep}
-        steps: Any = torch.zeros(self.num_chains, 0)
+        diverging = torch.zeros(self.num_chains, 0)
         if "diverging" in run.names("stats"):
-            steps = run.joined("stats", "diverging", run.warmup)
+            diverging = run.joined("stats", "diverging", run.warmup)
         found["divergences"] = {f"chain {i}": [] for i in range(self.num_chains)}
-        for chain, draw in steps.nonzero().tolist():
+        for chain, draw in diverging.nonzero().tolist():
             found["divergences"][f"chain {chain}"].append(draw)
         return found
 

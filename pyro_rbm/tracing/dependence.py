@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._util.private import TorchDispatchMode
 
 RANDOM = "<random numbers>"  # the label of whatever torch drew outside a sample site
 
@@ -114,11 +115,8 @@ class _Escapes(TorchFunctionMode):
         self.dependence = dependence
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name, dependence = (
-            func(*args, **(kwargs or {})),
-            getattr(func, "__name__", ""),
-            self.dependence,
-        )
+        result = func(*args, **(kwargs or {}))
+        name, dependence = getattr(func, "__name__", ""), self.dependence
         if dependence.is_paused or name in _METADATA or name.startswith("is_") or name.endswith("_as"):
             return result
         if labels := dependence.of(args[1:] if _copies_shape(name) else args, kwargs):

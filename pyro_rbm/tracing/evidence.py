@@ -7,11 +7,13 @@ import pyro
 import torch
 from torch import Tensor, distributions
 
+from .._util.private import write_count
 from ..core.machine import Machine
 from ..data.arrays import as_tensor
 from ..layers import Layer
 from .site import SiteDistribution, families, refusal
 
+Likelihood = Callable[[Tensor], Any]  # from the units' values to a distribution
 DECLARATION = "rbm_evidence"  # the key in a site's `infer` dictionary
 _IMPOSSIBLE = -1e4  # a log-likelihood ratio that no draw overcomes, and that keeps the biases finite
 _NORMAL = (distributions.Normal, pyro.distributions.Normal)
@@ -67,15 +69,13 @@ def _per_unit(fn: Any) -> Any:
 def _inside(support: Any, like: Tensor) -> Tensor:
     """A value in the support, to stand where the observation is masked out."""
     zero = like.new_zeros(())
-    return (
-        zero + getattr(support, "lower_bound", 0)
-        if support.is_discrete
-        else distributions.biject_to(support)(zero)
-    )
+    if support.is_discrete:
+        return zero + getattr(support, "lower_bound", 0)
+    return distributions.biject_to(support)(zero)
 
 
 def evidence_terms(
-    likelihood: Callable[[Tensor], Any], units: Tensor, layer: Layer, fn: SiteDistribution, obs: Tensor
+    likelihood: Likelihood, units: Tensor, layer: Layer, fn: SiteDistribution, obs: Tensor
 ) -> Tensor | None:
     """What one site says of each unit, or None if the evidence does not keep the units in their family.
 
@@ -89,7 +89,7 @@ def evidence_terms(
             return None
         precision = fn.weighted(fn.base.scale**-2 + torch.zeros_like(obs))  # the site's own, which may vary
         terms = [precision, precision * obs]
-    elif all(_is_one_hot(part) or _is_binary(part) for part in layer.parts):
+    elif all(part.kernel == "categorical" or _is_binary(part) for part in layer.parts):
         terms = [
             fn.weighted(_per_unit(likelihood(_at_level(layer, k).expand_as(units))).log_prob(obs))
             for k in range(max(layer.levels or ()))
@@ -100,19 +100,17 @@ def evidence_terms(
     return torch.stack([term.expand(shape).sum_to_size(units.shape) for term in terms])
 
 
-def check_declaration(
-    name: str, likelihood: Callable[[Tensor], Any], units: Tensor, layer: Layer, obs: Tensor
-) -> None:
+def check_declaration(name: str, likelihood: Likelihood, units: Tensor, layer: Layer, obs: Tensor) -> None:
     """Raise if random states show that the evidence does not factorise. Passing proves nothing."""
     levels = range(max(layer.levels or (2,)))
     ends = [_at_level(layer, k) if layer.levels else torch.full_like(layer.bias, k) for k in levels]
     states = torch.stack([end.expand_as(units) for end in ends])
-    table = torch.stack([_per_unit(likelihood(state)).log_prob(obs) for state in states], -1)
+    table = torch.stack([_per_unit(likelihood(state)).log_prob(obs) for state in states])
     for _ in range(4):
         pick = torch.randint(len(states), units.shape, device=units.device)
         actual = _per_unit(likelihood(states.gather(0, pick[None])[0])).log_prob(obs)
-        declared = table.gather(-1, pick.expand(actual.shape)[..., None])[..., 0]
-        if not torch.allclose(actual, declared, rtol=1e-3, atol=1e-3, equal_nan=True):
+        declared = table.gather(0, pick.expand(actual.shape)[None])[0]
+        if not (declared.equal(actual) or declared.allclose(actual, rtol=1e-3, atol=1e-3, equal_nan=True)):
             raise refusal(
                 name,
                 "is declared as evidence, but an entry's likelihood depends on other units than its own. "
@@ -122,16 +120,9 @@ def check_declaration(
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:
     """Whether `tensor` is `of` itself, at most broadcast."""
-    full = of.expand(tensor.shape) if tensor.shape[-of.ndim :] == of.shape else None
-    return (
-        full is not None
-        and (tensor.data_ptr(), tensor.stride()) == (full.data_ptr(), full.stride())
-        and not of._version
-    )
-
-
-def _is_one_hot(layer: Layer) -> bool:
-    return layer.kernel == "categorical"
+    if write_count(of) or tensor.shape[-of.ndim :] != of.shape:
+        return False
+    return (tensor.data_ptr(), tensor.stride()) == (of.data_ptr(), of.expand(tensor.shape).stride())
 
 
 def _is_binary(layer: Layer) -> bool:
@@ -159,7 +150,7 @@ def fold(machine: Machine, terms: Tensor) -> Machine | None:
     fields = []
     for part, own in zip(layer.parts, terms.split([part.size for part in layer.parts], -1)):
         statistics = [part.statistic(_at_level(part, k)) for k in range(max(part.levels or ()))]
-        if _is_one_hot(part):
+        if part.kernel == "categorical":
             rows = torch.stack(statistics).argmax(0)  # the level of each weight row
             fields.append(part.per_row(own).gather(0, rows.expand(1, *own.shape[1:-1], -1))[0])
         else:

@@ -11,12 +11,12 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
 
+from .._util.private import tree_map, tree_map_only
 from ..models.distribution import structure_only
 from .dependence import tensors_in
 from .graph import ModelGraph
-from .site import Values, is_bookkeeping
+from .site import Values, draw_like, is_bookkeeping
 
 _ENTRIES_AT_ONCE = 2**22  # of all sites in one vectorised run: more take more memory, and save Python's time
 
@@ -66,9 +66,7 @@ class _Replay(Messenger):
         if name in self.values:
             value = self.values[name]
         elif name in self.draw:
-            value = site.clamped(
-                msg["fn"].expand(site.value.shape[: site.value.ndim - site.event_dim]).sample()
-            )
+            value = site.clamped(draw_like(msg["fn"], site.value))
         else:
             value = site.value if site.is_latent else site.observed_at(obs)
         self.messages[name] = {**msg, "value": value, "obs": obs}
@@ -105,9 +103,7 @@ class OverChains:
             batches = [itemgetter(slice(at, at + self.batch)) for at in range(0, count, self.batch)]
             try:
                 with warnings.catch_warnings():
-                    warnings.filterwarnings(
-                        "ignore", "There is a performance drop"
-                    )  # vmap loops over that step
+                    warnings.filterwarnings("ignore", "There is a performance drop")  # where vmap loops
                     pieces = [self.mapped(tree_map(batch, values)) for batch in batches]
                 return pieces[0] if len(pieces) == 1 else tree_map(lambda *x: torch.cat(x), *pieces)
             except (RuntimeError, TypeError, NotImplementedError):

@@ -8,6 +8,7 @@ import torch
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, distributions
 
+from .._util.private import is_deterministic, mask_of
 from ..data.arrays import as_tensor
 from ..layers import Layer
 from ..layers.mixed import Concatenated
@@ -63,7 +64,7 @@ def unwrap(msg: Any) -> SiteDistribution:
         if type(fn) in (dist.Independent, distributions.Independent):
             summed += fn.reinterpreted_batch_ndims
         elif type(fn) is dist.MaskedDistribution:
-            masks.append((fn._mask, summed))
+            masks.append((mask_of(fn), summed))
         else:
             break
         fn = fn.base_dist
@@ -91,7 +92,8 @@ class TracedSite:
         bounded_by: The sites that its support depends on.
         layer: Its units, if it is a layer of an RBM.
         hidden_of: The RBM site whose hidden layer it is.
-        evidence_for: The site on whose units it is declared to be evidence, and its `evidence_terms`.
+        evidence_for: The site on whose units it is declared to be evidence.
+        terms: In that case, its `evidence_terms`.
     """
 
     name: str
@@ -105,20 +107,21 @@ class TracedSite:
     bounded_by: frozenset[str]
     layer: Layer | None = None
     hidden_of: str | None = None
-    evidence_for: tuple[str, Tensor] | None = None
+    evidence_for: str | None = None
+    terms: Any = None
 
     def clamped(self, values: Tensor) -> Tensor:
         """`values`, which may have leading dimensions, with the observed entries put back."""
         return select(self.unobserved, values, self.value)
 
     def observed_at(self, obs: Any) -> Tensor:
-        """What the model gets back from this site, if it is wholly observed and given `obs`."""
+        """What the model gets back from this site, if it is wholly observed and given `obs`. It is not a copy."""
         if not isinstance(obs, Tensor):
             obs = as_tensor(obs, self.value.double(), "obs").expand(self.value.shape)
         elif obs.shape[-1:] != self.value.shape[-1:]:
             obs = obs.expand(self.value.shape)
         dtype = obs.dtype if obs.dtype == torch.long else self.value.dtype
-        return obs.to(self.value.device, dtype, copy=True)
+        return obs.to(self.value.device, dtype)
 
     @property
     def is_latent(self) -> bool:
@@ -156,6 +159,16 @@ def families(fn: Any) -> list[Any]:
     return [fn]
 
 
+def unit_family(layer: Layer) -> Any:
+    """The distribution of each unit of an unmixed layer, with no field from the other layer."""
+    (family,) = families(layer.conditional(torch.zeros_like(layer.bias)))
+    return family
+
+
+def draw_like(fn: Any, value: Tensor) -> Tensor:
+    return fn.expand(value.shape[: value.ndim - len(fn.event_shape)]).sample()
+
+
 def select(mask: Tensor | bool, inside: Tensor, outside: Tensor | float) -> Tensor:
     """`torch.where`, for a mask that may be a plain bool."""
     if mask is True:
@@ -169,7 +182,7 @@ def all_true(mask: Tensor | bool) -> bool:
 
 def is_bookkeeping(msg: Any) -> bool:
     """Whether a sample message is a plate's indices or a `pyro.deterministic`."""
-    return site_is_subsample(msg) or bool(msg["infer"].get("_deterministic"))
+    return site_is_subsample(msg) or is_deterministic(msg)
 
 
 def refusal(name: str, why: str) -> ValueError:

@@ -7,20 +7,29 @@ import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.scale_messenger import ScaleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..core.machine import Machine
+from .._util.private import active_handlers, declines_validation, write_count
 from ..data.arrays import Allow, as_values
 from ..models.distribution import RBMDistribution
 from .dependence import RANDOM, Dependence
-from .evidence import DECLARATION, check_declaration, evidence_terms
+from .evidence import DECLARATION, Likelihood, check_declaration, evidence_terms
 from .graph import ModelGraph
 from .replay import privately
-from .site import SiteDistribution, TracedSite, Values, all_true, is_bookkeeping, refusal, select, unwrap
+from .site import (
+    SiteDistribution,
+    TracedSite,
+    Values,
+    all_true,
+    draw_like,
+    is_bookkeeping,
+    refusal,
+    select,
+    unwrap,
+)
 
 DATA_OF = "<data of> "  # prefixes the label of the tensor that was passed as a site's `obs`
 _WEIGHTS = (MaskMessenger, ScaleMessenger)
@@ -36,9 +45,8 @@ def trace_model(call: Callable[[], Any], soft: bool = False) -> ModelGraph:
         call: Runs the model on its arguments.
         soft: Whether observed Bernoulli units may be grey levels.
     """
-    tracer = _Tracer(soft)
-    dependence = tracer.dependence
-    with privately(), torch.no_grad(), tracer, dependence.tracking():
+    dependence = Dependence()
+    with privately(), torch.no_grad(), _Tracer(dependence, soft) as tracer, dependence.tracking():
         call()
     for name in sorted(tracer.conditioned - tracer.seen):
         raise refusal(
@@ -60,10 +68,9 @@ def refuse_jit_tracing(what: str) -> None:
 class _Tracer(Messenger):
     """Hands the model a labelled value at each site, and sees which labels reach the later sites."""
 
-    def __init__(self, soft: bool) -> None:
+    def __init__(self, dependence: Dependence, soft: bool) -> None:
         super().__init__()
-        self.allow = Allow(missing=True, soft=soft)
-        self.dependence = Dependence()
+        self.dependence, self.allow = dependence, Allow(missing=True, soft=soft)
         self.sites: dict[str, TracedSite] = {}
         self.returned: Values = {}  # the very tensors that the model got from its sites
         self.subsampled: list[str] = []
@@ -71,7 +78,7 @@ class _Tracer(Messenger):
         self.conditioned: set[str] = set()
 
     def _inner_handlers(self) -> list[Messenger]:
-        return _PYRO_STACK[_PYRO_STACK.index(self) :]
+        return active_handlers()[active_handlers().index(self) :]
 
     def _pyro_post_param(self, msg: Any) -> None:
         with self.dependence.paused():  # a parameter that was initialised at random just now is a constant
@@ -102,9 +109,7 @@ class _Tracer(Messenger):
             value, unobserved = self._complete_value(msg, fn, is_bounded=bool(bounded_by))
             has_weight = fn.mask is not True or isinstance(fn.scale, Tensor)
             has_weight |= any(isinstance(handler, _WEIGHTS) for handler in self._inner_handlers())
-            weighted = fn.is_weighted or (  # or it may be at other values
-                has_weight and self._has_latent(dependence.of(fn.scale, fn.mask) | dependence.escaped)
-            )
+            weighted = fn.is_weighted or (has_weight and self._has_latent(fn.scale, fn.mask))
         is_rbm = isinstance(fn.base, RBMDistribution)
         log_prob = fn.base.machine.free_energy(value) if is_rbm else fn.base.log_prob(value)
         sources = frozenset(label for label in dependence.of(obs) if not label.startswith(DATA_OF))
@@ -143,7 +148,7 @@ class _Tracer(Messenger):
             raise refusal(name, "has shape {}, and its data {}.".format(*shapes)) from None
         missing, dtype = value.isnan(), value.dtype
         if has_gaps := bool(missing.any()):
-            draw = msg["fn"].expand(value.shape[: value.ndim - msg["fn"].event_dim]).sample()
+            draw = draw_like(msg["fn"], value)
             value, dtype = torch.where(missing, draw, value), draw.dtype
         if layer is None and value.numel() and not is_bounded:
             self._check_support(name, fn, value, strict=has_gaps)
@@ -151,57 +156,52 @@ class _Tracer(Messenger):
 
     def _check_support(self, name: str, fn: SiteDistribution, value: Tensor, strict: bool) -> None:
         support = fn.base.support
-        if constraints.is_dependent(support) or not (strict or vars(fn.base).get("_validate_args", True)):
+        if constraints.is_dependent(support) or (declines_validation(fn.base) and not strict):
             return
         if support is constraints.boolean and self.allow.soft and not strict:
             support = constraints.unit_interval
         if select(fn.mask, ~support.check(value), False).any():
             raise refusal(name, f"is observed at values outside the support of {type(fn.base).__name__}.")
 
-    def _has_latent(self, labels: frozenset[str]) -> bool:
+    def _has_latent(self, *tensors: Any, labels: frozenset[str] = frozenset()) -> bool:
+        """Whether a latent site is among `labels`, or may have gone into these tensors."""
+        labels |= self.dependence.of(tensors) | self.dependence.escaped
         return any(self.sites[name].is_latent for name in self.sites.keys() & labels)
 
     def _site_of(self, tensor: Tensor) -> TracedSite | None:
         """The site that returned this very tensor, unless the model has written to it since."""
         name = next((name for name, returned in self.returned.items() if returned is tensor), None)
-        return None if name is None or tensor._version else self.sites[name]
+        return None if name is None or write_count(tensor) else self.sites[name]
 
     def _recognise_layer(self, site: TracedSite) -> None:
         if site.is_rbm:
             site.layer = site.fn.base.machine.visible
-            if not self._has_latent(self.dependence.of(site.fn.base.machine.tensors())):
+            sources = self.sites.keys() & self.dependence.of(site.fn.base.machine.tensors())
+            if not any(self.sites[name].is_latent for name in sources):
                 site.fn.base.machine.check_values()
         elif site.fn.given:
             machine, visible = site.fn.given[0].machine, self._site_of(site.fn.given[1])
             site.layer = machine.hidden
-            if (
-                visible is not None
-                and visible.is_rbm
-                and visible.value.shape[:-1] == site.value.shape[:-1]
-                and all(other.hidden_of != visible.name for other in self.sites.values())
-                and self._always_equal(machine, visible.fn.base.machine)
-            ):
+            if not (visible and visible.is_rbm and visible.value.shape[:-1] == site.value.shape[:-1]):
+                return
+            own = visible.fn.base.machine
+            is_same = machine is own or (
+                not self._has_latent(machine.tensors(), own.tensors())
+                and machine.fingerprint() == own.fingerprint()
+            )
+            if is_same and all(other.hidden_of != visible.name for other in self.sites.values()):
                 site.hidden_of = visible.name
 
-    def _always_equal(self, first: Machine, second: Machine) -> bool:
-        labels = self.dependence.of(first.tensors(), second.tensors()) | self.dependence.escaped
-        return first is second or (
-            not self._has_latent(labels) and first.fingerprint() == second.fingerprint()
-        )
-
-    def _recognise_evidence(
-        self, site: TracedSite, likelihood: Callable[[Tensor], Any], units: Tensor
-    ) -> None:
+    def _recognise_evidence(self, site: TracedSite, likelihood: Likelihood, units: Tensor) -> None:
         subject = self._site_of(units)
         if subject is None or subject.layer is None:
             return
         terms = evidence_terms(likelihood, units, subject.layer, site.fn, site.value)
         # The terms hold for good only if no latent site went into them, by way of a closure or of `obs`.
-        labels = self.dependence.of(terms) | (site.parents - {subject.name}) | self.dependence.escaped
-        if terms is not None and not self._has_latent(labels):
+        if terms is not None and not self._has_latent(terms, labels=site.parents - {subject.name}):
             with self.dependence.paused():
                 check_declaration(site.name, likelihood, units, subject.layer, site.value)
-            site.evidence_for = subject.name, terms
+            site.evidence_for, site.terms = subject.name, terms
 
 
 def _check_weights(site: TracedSite, shape: torch.Size) -> None:

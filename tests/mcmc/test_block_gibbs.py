@@ -13,13 +13,15 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from mixing_models import two_modes
 from oracle import SIGNIFICANCE, Truth, p_value, random_rbm
 from posterior import bits, fit_of, joined, pairs, run
 from pyro import poutine
 from pyro.infer import MCMC
 from pyro.infer.mcmc.api import StreamingMCMC
 
-from pyro_rbm import RBM, BlockGibbs, RBMDistribution
+from pyro_rbm import RBM, BlockGibbs, ParallelTempering, RBMDistribution
+from pyro_rbm.mcmc import tempering_kernel
 from pyro_rbm.models import distribution
 
 NAN = torch.nan
@@ -93,6 +95,35 @@ def test_missing_units_in_any_pattern_and_in_either_layer():
         mass = np.log(Truth(rbm).joint.ravel())
         mass[((bits(5) - torch.cat([v[row], h[row]])).abs() > 0).any(1)] = -np.inf
         assert fit_of(torch.cat([draws["v"][:, row], draws["h"][:, row]], 1), bits(5), mass) > SIGNIFICANCE
+
+
+def test_chains_start_in_a_mode_that_only_the_evidence_makes_matter(monkeypatch):
+    # All on is 62 nats below all off, and about as likely once 8 of the units are seen to be on.
+    row = torch.tensor([1.0] * 8 + [NAN] * 32)
+    rbm = two_modes(1.25, 40, 10, tilt=-1.56)
+    assert abs(rbm.free_energy(row.nan_to_num(0)) - rbm.free_energy(row.nan_to_num(1))) < 1
+    kernel = BlockGibbs(rbm)
+    kernel.setup(0, row)
+    ends = kernel.sampler(kernel.starts(30)).advance(5, ["h"], warmup=False).sites["h"][:, -1]
+    assert set(ends.float().mean(1).round().tolist()) == {0, 1}
+
+    def tuned_path(pilot, *options):
+        pilot.run(5)
+        raise LookupError(sorted(set(pilot.state()[1].mean(1).round().tolist())))
+
+    monkeypatch.setattr(tempering_kernel, "tuned_path", tuned_path)
+    with pytest.raises(LookupError, match=r"\[0.0, 1.0\]"):
+        stock(ParallelTempering(rbm), row)
+
+
+def test_a_changed_draw_keeps_the_statistics_of_the_earlier_ones():
+    def overwrite(kernel, params, stage, i):
+        if i == 3:
+            params["v"].zero_()
+
+    kernel = ParallelTempering(RBM(3, 2), rungs=3)
+    reports = stock(kernel, draws=9, hook_fn=overwrite).diagnostics()
+    assert len(reports["swap_rate"]["chain 0"]) == 9
 
 
 def test_an_observed_layer_is_not_among_the_sites():

@@ -59,10 +59,9 @@ class TestUnknownNoise:
         kernel = GibbsNUTS(self.model, max_tree_depth=2)
         kernel.setup(0)
         sampler = kernel.sampler(kernel.starts(1))
-        (nuts,) = sampler.chains.kernels
-        nuts._cache(
-            sampler.chains.z[0], torch.tensor(-1e9), nuts._z_grads_last
-        )  # stale, it would freeze NUTS
+        chains = sampler.chains.chains
+        (nuts,) = chains.kernels
+        nuts._cache(chains.z[0], torch.tensor(-1e9), nuts._z_grads_last)  # stale, it would freeze NUTS
         assert sampler.advance(10, ["noise"], warmup=False).sites["noise"].unique().numel() > 3
 
 

@@ -1,5 +1,7 @@
 """The kernels under Pyro's handlers and torch's modes, and their draws back in Pyro."""
 
+import copy
+import io
 import os
 import signal
 import threading
@@ -14,9 +16,10 @@ from oracle import random_rbm
 from pyro import poutine
 from pyro.infer import MCMC, Predictive
 from pyro.infer.mcmc.api import StreamingMCMC
+from pyro.infer.mcmc.util import diagnostics, print_summary
 from torch.distributions import constraints
 
-from pyro_rbm import RBM, BlockGibbs, GibbsNUTS, ParallelTempering, RBMDistribution, VectorizedMCMC
+from pyro_rbm import RBM, BlockGibbs, GibbsNUTS, ParallelTempering, RBMDistribution, VectorizedMCMC, to_arviz
 from pyro_rbm.mcmc import kernel as kernel_module
 
 
@@ -54,6 +57,33 @@ def test_a_categorical_hidden_layer_is_drawn_as_integers(driver):
     rbm = random_rbm("categorical", "categorical")
     draws = finished(driver, BlockGibbs(rbm)).get_samples()
     assert [draws[name].dtype for name in "vh"] == [x.dtype for x in rbm()]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("alone", [False, True])
+def test_pyros_summary_of_integer_draws_is_that_of_the_same_numbers_as_floats(alone, capsys):
+    kernel = BlockGibbs((lambda: pyro.sample("kind", dist.Categorical(torch.ones(4)))) if alone else mixture)
+    mcmc = finished(MCMC, kernel, draws=30)
+    draws = mcmc.get_samples(group_by_chain=True)
+    floats = {name: x if x.is_floating_point() else x.float() for name, x in draws.items()}
+    assert draws["kind"].dtype == torch.long
+    torch.testing.assert_close(mcmc.diagnostics()["kind"], diagnostics(floats)["kind"])
+    print_summary(floats)
+    expected = capsys.readouterr().out
+    mcmc.summary()
+    assert capsys.readouterr().out.startswith(expected)
+
+
+def test_integer_draws_behave_as_plain_tensors():
+    mcmc = finished(MCMC, BlockGibbs(mixture))
+    kind, file = mcmc.get_samples()["kind"], io.BytesIO()
+    torch.save(kind, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert (loaded.tolist(), repr(loaded)) == (kind.numpy().tolist(), repr(kind))
+    assert {type(x) for x in (loaded, copy.deepcopy(kind), kind + 1, torch.ones(3)[kind])} == {torch.Tensor}
+    given = finished(MCMC, BlockGibbs(pyro.condition(mixture, {"kind": kind[0]})), torch.tensor(1.0))
+    assert "kind" not in given.get_samples()
+    assert to_arviz(mcmc).posterior["kind"].values[0].tolist() == kind.tolist()
 
 
 def test_streaming_mcmc_averages_integer_draws():
@@ -127,14 +157,16 @@ def test_jit_tracing_is_refused():
         torch.jit.trace(lambda x: finished(MCMC, BlockGibbs(rbm)).get_samples()["v"] + x, torch.ones(3))
 
 
-def test_a_worker_that_was_forked_after_cuda_started_names_the_remedy(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_initialized", lambda: True)
-        kernel = BlockGibbs(RBM(3, 2))
-    kernel.setup(0)
+def test_a_worker_that_was_forked_after_cuda_started_runs_a_cpu_model_or_names_the_remedy(monkeypatch):
+    def on_the_gpu():
+        raise RuntimeError("CUDA error: initialization error")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(kernel_module, "_worker", lambda: 1)
+    assert finished(MCMC, BlockGibbs(RBM(3, 2))).get_samples()["v"].shape == (6, 3)
     with pytest.raises(RuntimeError, match='mp_context="spawn"'):
-        kernel.setup(0)
+        BlockGibbs(on_the_gpu).setup(0)
 
 
 @pytest.mark.parametrize(("kernel", "chains"), [(BlockGibbs, 1), (BlockGibbs, 64), (ParallelTempering, 1)])

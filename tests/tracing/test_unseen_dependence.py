@@ -15,6 +15,7 @@ from pyro import poutine
 from torch.utils.dlpack import to_dlpack
 
 from pyro_rbm import RBM, BlockGibbs, ContrastiveDivergence, GibbsNUTS, ParallelTempering, evidence
+from pyro_rbm.tracing.probes import confirmed
 from pyro_rbm.tracing.tracer import trace_model
 
 ONE = torch.tensor(1.0)
@@ -136,6 +137,11 @@ def test_shortcuts_that_fail_at_other_values_are_withdrawn():
         shift = float(all(unseen(v)))
         evidence("y", lambda v: dist.Normal(v + shift, 1.0), v, obs=y)
 
+    def evidence_that_reads_the_other_layer():
+        v, h = rbm()
+        shift = float(all(unseen(h)))
+        evidence("y", lambda v: dist.Normal(v + shift, 1.0), v, obs=y)
+
     def evidence_whose_noise_varies():
         evidence("y", lambda v: dist.Normal(v, 1 + v.abs()), gaussian.marginal(), obs=y[:2])
 
@@ -145,9 +151,22 @@ def test_shortcuts_that_fail_at_other_values_are_withdrawn():
         masked_hidden_layer,
         hidden_layer_observed_at_v,
         evidence_with_a_closure,
+        evidence_that_reads_the_other_layer,
         evidence_whose_noise_varies,
     ):
         assert target_of(model) is None, model.__name__
+
+
+def test_a_site_that_evidence_reads_unseen_is_not_ancestral():
+    rbm = RBM(3, 2)
+
+    def model():
+        shift = unseen(pyro.sample("z", dist.Bernoulli(1e-9)))
+        evidence("y", lambda v: dist.Normal(v + shift, 1.0), rbm.marginal(), obs=torch.ones(3))
+
+    graph = trace_model(model)
+    assert graph.ancestral == {"z"}
+    assert not confirmed(graph, graph.latent).ancestral
 
 
 def test_tempering_and_nuts_see_it_too():

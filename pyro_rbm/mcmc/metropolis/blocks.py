@@ -11,7 +11,7 @@ from torch import Tensor, distributions
 
 from ...layers import Layer
 from ...layers.binary import Spin
-from ...tracing.site import TracedSite, families, refusal
+from ...tracing.site import TracedSite, refusal, unit_family
 from .density import auxiliary
 
 CATEGORICAL = (distributions.Categorical, distributions.OneHotCategorical)
@@ -89,9 +89,8 @@ def _layer_blocks(site: TracedSite, name: str, layer: Layer, mask: Tensor | None
     blocks, start = [], 0
     for i, part in enumerate(layer.parts):
         columns, start = slice(start, start + part.size), start + part.size
-        (family,) = families(part.conditional(torch.zeros_like(part.bias)))
         shape, own = site.value.shape[:-1] + (part.size,), None if mask is None else mask[..., columns]
-        blocks.append(Block(site, name, i, columns, shape, family, own, part.levels))
+        blocks.append(Block(site, name, i, columns, shape, unit_family(part), own, part.levels))
     return blocks
 
 

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from ..._util.memory import require_memory
-from ...tracing.site import Values
-from .checks import check_independent_rows, check_integrable, check_possible
+from ...tracing.site import Values, refusal
 from .discrete import DiscreteProposal
 from .gaussian import GaussianProposal
-from .posterior import BlockPosterior, State, agree
+from .posterior import BlockPosterior, State, agree, finite
 from .proposals import Proposal
 
 _CALIBRATIONS = (16, 64, 256, 1024)  # the warm-up sweeps after which the proposals are fitted again
@@ -25,16 +24,18 @@ class MetropolisChains:
         require_memory(size, first.device, f"{len(first):,} Metropolis chains", "Run fewer chains.")
         self.state, self.proposals = posterior.at(self.starts, given), proposals_for(posterior, self.starts)
 
-    def sweep(self, warmup: bool) -> Tensor:
-        """Update every block in turn, and return each chain's mean acceptance probability."""
+    def sweep(self, warmup: bool) -> Values:
+        """Update every block in turn. The `"acceptance_rate"` is that of the proposals that follow the gradient."""
         rate = torch.stack([self.update(proposal, warmup) for proposal in self.proposals]).mean(0)
         self.sweeps += 1
         if warmup and self.sweeps in _CALIBRATIONS:
             self.calibrate()
         if self.sweeps % _CHECK_EVERY == 5:
-            check_independent_rows(self.posterior, self.state)
-            check_integrable(self.posterior, self.state, self.starts)
-        return rate
+            self._check_independent_rows()
+            self._check_integrable()
+        if not warmup:
+            self.check_possible()
+        return {"acceptance_rate": rate}
 
     def update(self, proposal: Proposal, warmup: bool) -> Tensor:
         """Update one block, and return each chain's mean acceptance probability."""
@@ -59,11 +60,53 @@ class MetropolisChains:
             if not proposal.exact:
                 proposal.calibrate(self.state)
 
-    def check_possible(self) -> None:
-        check_possible(self.posterior, self.state)
-
     def values(self) -> Values:
         return self.posterior.join(self.state.blocks)
+
+    def energy(self) -> Tensor:
+        return -self.state.log_density.sum(1)
+
+    # Models on which the chains would give a wrong answer with no sign of trouble
+
+    def check_possible(self) -> None:
+        """Raise unless every chain is at a state that the model allows."""
+        if not self.state.is_possible.all():
+            worst = self.state.take(self.state.log_density.amin(1).argmin())
+            terms, _ = self.posterior.density.terms(self.posterior.join(worst.blocks) | worst.given)
+            raise refusal(
+                min(terms, key=lambda name: finite(terms[name]).sum().item()),
+                "has a log density that is NaN or infinite at the state of a chain, and warm-up found no way "
+                "out. Check its parameters, or give initial_params that it allows. (Inside a factor, use an "
+                "RBM's free_energy, not its log_prob.)",
+            )
+
+    def _check_independent_rows(self) -> None:
+        """Raise unless the log density that was pieced together from accepted rows is the model's own."""
+        if not agree(
+            self.posterior.at(self.state.blocks, self.state.given).log_density, self.state.log_density
+        ):
+            site = self.posterior.density.sites[-1]
+            raise refusal(
+                site.name,
+                f"or a site before it couples the rows of its plates {list(site.plates)}, or changes from "
+                "call to call. A plate promises independent rows: move the factor that ties them out of it.",
+            )
+
+    def _check_integrable(self) -> None:
+        """Raise if the density grows without end along the line on which the real units have come."""
+        blocks, densities = self.posterior.blocks, [self.state.log_density]
+        if not (real := [block for block in blocks if block.is_gaussian]):
+            return
+        for reach in (1e2, 1e4, 1e6):
+            lines = zip(blocks, self.starts, self.state.blocks)
+            far = [start.lerp(x, reach) if block.is_gaussian else x for block, start, x in lines]
+            densities.append(self.posterior.at(far, self.state.given).log_density)
+        if (torch.stack(densities).diff(dim=0) > 1).all(0).any():
+            raise refusal(
+                real[0].site.name,
+                "runs off to infinity, so the model cannot be normalised. Weaken the coupling between its "
+                "Normal sites.",
+            )
 
 
 def proposals_for(posterior: BlockPosterior, blocks: list[Tensor]) -> list[Proposal]:

@@ -81,3 +81,30 @@ class ConditionalDensity:
         if isinstance(fn.base, Concatenated):
             log_prob = log_prob.sum(-1)
         return fn.weighted(log_prob) if self.weighted else log_prob
+
+
+def check_normalised(graph: ModelGraph) -> None:
+    """Raise if a latent parameter shapes a hand-written energy of data and hidden units, but no log Z.
+
+    Its posterior would just follow the unnormalised density upwards.
+    """
+    factors = [site for site in graph.sites.values() if site.is_factor]
+    parameters = [site for site in graph.sites.values() if site.unobserved is True and site.is_continuous]
+    for factor in factors:
+        tied = [site for name, site in graph.sites.items() if name in factor.parents]
+        data = next((site for site in tied if site.unobserved is not True and site.layer is None), None)
+        if data is None:
+            continue
+        for site in parameters:
+            is_weight = site in tied and not data.plates.keys() <= site.plates.keys()  # shared by the rows
+            is_bias = any(site.name in other.parents for other in tied)
+            has_hidden_units = any(other.unobserved is True and other is not site for other in tied)
+            has_log_z = any(
+                site.name in other.parents and data.name not in other.parents for other in factors
+            )
+            if (is_weight or is_bias) and has_hidden_units and not has_log_z:
+                raise refusal(
+                    site.name,
+                    f"is a latent parameter of the energy {factor.name!r}, whose log Z is missing from the "
+                    "model. Use an RBMDistribution site, or add -log Z for each row as a factor of its own.",
+                )

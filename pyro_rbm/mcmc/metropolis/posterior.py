@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._util.private import tree_map
 from ...tracing.graph import ModelGraph
 from ...tracing.replay import OverChains
 from ...tracing.site import Values, families, unwrap
@@ -32,13 +34,7 @@ class State(NamedTuple):
         return self.log_density > IMPOSSIBLE / 2
 
     def take(self, chains: Tensor) -> "State":
-        return State(
-            [x[chains] for x in self.blocks],
-            {name: x[chains] for name, x in self.given.items()},
-            self.log_density[chains],
-            [x[chains] for x in self.gradients],
-            {i: x[chains] for i, x in self.logits.items()},
-        )
+        return tree_map(itemgetter(chains), self)
 
     def where(self, accept: Tensor, new: "State") -> "State":
         """The rows of `new` that are accepted, and this state's elsewhere."""
@@ -46,13 +42,7 @@ class State(NamedTuple):
         def pick(old: Tensor, other: Tensor) -> Tensor:
             return old if old is other else torch.where(accept[(..., *[None] * (old.ndim - 2))], other, old)
 
-        return State(
-            list(map(pick, self.blocks, new.blocks)),
-            self.given,
-            pick(self.log_density, new.log_density),
-            list(map(pick, self.gradients, new.gradients)),
-            {i: pick(logits, new.logits[i]) for i, logits in self.logits.items()},
-        )
+        return tree_map(pick, self, new)
 
 
 class BlockPosterior:
@@ -104,10 +94,6 @@ class BlockPosterior:
             log_density, logits = self.over_chains((inputs, given))
             return State(blocks, given, log_density.detach(), _gradients(log_density, inputs), logits)
 
-    def moved(self, state: State, index: int, x: Tensor) -> State:
-        """`state` with a new value for one block."""
-        return self.at([x if i == index else old for i, old in enumerate(state.blocks)], state.given)
-
     def unit_terms(self, state: State, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
         """For one chain with a block at `x`: its children's terms that have an entry a unit, and their gradient."""
         block = self.blocks[index]
@@ -115,12 +101,9 @@ class BlockPosterior:
             own = x[0].detach().requires_grad_()
             values = self.join([own if i == index else old[0] for i, old in enumerate(state.blocks)])
             terms, _ = self.density.terms(values | {name: value[0] for name, value in state.given.items()})
-            total = torch.zeros_like(own)
+            total, shape = torch.zeros_like(own), values[block.name].shape
             for site in self.density.sites:
-                aligned = (
-                    site.fn.summed == block.site.event_dim
-                    and terms[site.name].shape == values[block.name].shape
-                )
+                aligned = site.fn.summed == block.site.event_dim and terms[site.name].shape == shape
                 if aligned and block.name in site.parents:
                     total = total + block.to_rows(block.cut(terms[site.name]), self.plates)
             return finite(total.detach()), _gradients(total, [own])[0]

@@ -17,9 +17,7 @@ from .posterior import BlockPosterior, State, agree
 
 MOST_REPEATS = 16  # proposals for one block in one sweep: more mix better, and each costs a run of the model
 _TARGET_ACCEPTANCE = 0.6  # near the optimum of 0.574 for proposals that follow the gradient
-_MOST_FITTING_RUNS = (
-    128  # vectorised runs of the model: more fit more units of a huge block, and delay the start
-)
+_MOST_FITTING_RUNS = 128  # runs of the model: more fit more units of a huge block, and delay the start
 _TRIALS = 4  # states at which a proposal must match the density to count as exact
 
 
@@ -84,7 +82,9 @@ class Proposal(ABC):
         self.step_size = min(max(step_size, self.smallest_step), 1)
 
     def moved(self, state: State, x: Tensor) -> State:
-        return self.posterior.moved(state, self.index, x)
+        """`state` with a new value for this block."""
+        blocks = [x if i == self.index else old for i, old in enumerate(state.blocks)]
+        return self.posterior.at(blocks, state.given)
 
     def subset(self, x: Tensor, fraction: float = 1.0) -> Any:
         """A mask for `select`, with a random `fraction` of the units that are not observed."""

@@ -13,9 +13,7 @@ from ...tracing.graph import ModelGraph
 from ...tracing.site import TracedSite, Values, refusal
 from ...tracing.tracer import DATA_OF, trace_model
 
-_FEWEST_SWEEPS = (
-    10  # for latent units that one sweep does not draw exactly: more lessen the bias, and cost time
-)
+_FEWEST_SWEEPS = 10  # for latent units that one sweep cannot draw exactly: more cost time, and lessen bias
 _CHECK_EVERY = 20  # steps between two checks that the rows are independent
 
 
@@ -109,9 +107,8 @@ class EnergyPhases:
             for name, x in positive.items()
         }
         chains = self._chains("negative", replace(graph, sites=sites), self.members, start)
-        chains.proposals.sort(
-            key=lambda own: graph.sites[own.block.name].unobserved is True
-        )  # the data's go first
+        # The data's blocks go first, since the others were just drawn given them.
+        chains.proposals.sort(key=lambda own: graph.sites[own.block.name].unobserved is True)
         return self._run("negative", chains, sweeps)
 
     def _chains(self, phase: str, graph: ModelGraph, names: list[str], values: Values) -> MetropolisChains:
