@@ -96,7 +96,7 @@ class BlockGibbs(Kernel):
         count, (graph, scheme) = positive_count(count, "The number of chains"), self.prepared
         values = scheme.starts(count, data) if scheme else {}
         if self.target:
-            values = self._layer_starts(self.target, count, data)
+            values = self._layer_starts(self.target, count, data, h=None)
         if ancestral := self._ancestral_sites():
             values |= forward_pass(graph, ancestral)(values, count)
         return {name: values[name].to(site.dtype) for name, site in self.sites.items()}
@@ -106,27 +106,25 @@ class BlockGibbs(Kernel):
     def sampler(self, starts: Values) -> Sampler:
         values, (graph, scheme), ancestral = self._completed(starts), self.prepared, self._ancestral_sites()
         chains: Sampler | None = None
-        parents = {name: site for name, site in self.sites.items() if name not in ancestral}
+        chained = {name: site for name, site in self.sites.items() if name not in ancestral}
         if scheme:
-            chains = StepwiseSampler(scheme.chains(values), parents, self.sweeps)
+            chains = StepwiseSampler(scheme.chains(values), chained, self.sweeps)
         elif self.target:
             with use_backend(self.backend), ordinary_torch():
                 chains = self.machine_sampler(self.target, values)
         if chains and not ancestral:
             return chains
-        needed = [
-            name for name in parents if scheme or any(name in graph.sites[n].parents for n in ancestral)
-        ]
-        return AncestralSampler(chains, len(next(iter(values.values()))), graph, ancestral, needed)
+        needed = frozenset[str]().union(*(graph.sites[name].parents for name in ancestral))
+        parents = [name for name in chained if scheme or name in needed]
+        count = len(next(iter(values.values())))
+        return AncestralSampler(chains, count, graph, ancestral, parents)
 
     def _ancestral_sites(self) -> dict[str, Site]:
         names = self.prepared[0].ancestral - {self.target.hidden if self.target else None}
         return {name: site for name, site in self.sites.items() if name in names}
 
     @ordinary_torch()
-    def _layer_starts(
-        self, target: Target, count: int, data: Tensor | None, h: Tensor | None = None
-    ) -> Values:
+    def _layer_starts(self, target: Target, count: int, data: Tensor | None, h: Tensor | None) -> Values:
         """The two layers. A sweep begins by drawing h anew, so a given `h` has to leave its mark on v."""
         machine, rows = target.machine, (count, target.rows, -1)
         if h is None:

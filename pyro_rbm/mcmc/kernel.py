@@ -134,7 +134,7 @@ class Kernel(MCMCKernel, VectorizedKernel):
     def diagnostics(self) -> dict[str, Any]:
         """Plain Python values, which survive the end of a worker process."""
         kept = self._chain.kept_stats if self._chain else {}
-        found = {name: torch.stack(values).tolist() for name, values in kept.items()}
+        found: dict[str, Any] = {name: torch.stack(values).tolist() for name, values in kept.items()}
         if rates := found.get("acceptance_rate"):
             found["acceptance rate"] = sum(rates) / len(rates)
         diverging = found.pop("diverging", [])
@@ -189,7 +189,6 @@ class _SingleChain:
         draws = self.sampler.advance(count, self.sites, warmup=warmup_left > 0)
         sites = {name: draws.sites[name][0].to(site.dtype).unbind() for name, site in self.sites.items()}
         for i in reversed(range(count)):
-            self.ready.append(
-                ({n: x[i] for n, x in sites.items()}, {n: x[0, i] for n, x in draws.stats.items()})
-            )
+            stats = {name: x[0, i] for name, x in draws.stats.items()}
+            self.ready.append(({name: x[i] for name, x in sites.items()}, stats))
         self.stretch = min(2 * self.stretch, self.longest)

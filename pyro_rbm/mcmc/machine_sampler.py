@@ -61,9 +61,9 @@ class MachineSampler(Sampler):
         if start is None:
             start = layer.from_levels(machine.weight.new_zeros(*shape, layer.size, dtype=torch.long))
         state = start.to(machine.weight).reshape(*shape, layer.size)
-        return (state if mask is None or values is None else values.to(state).where(mask, state)).flatten(
-            0, 1
-        )
+        if mask is not None and values is not None:
+            state = values.to(state).where(mask, state)
+        return state.flatten(0, 1)
 
     def start(self, machine: Machine, v: Tensor, h: Tensor, clamp: Clamp) -> Chains:
         return backends.start(machine, v, h, clamp)

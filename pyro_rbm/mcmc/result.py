@@ -136,6 +136,5 @@ def same_starts(starts: dict[str, Tensor]) -> Tensor:
     """(chains,) equal numbers for equal starts, in order of appearance."""
     rows = torch.cat([values.reshape(len(values), -1).cpu().double() for values in starts.values()], 1)
     numbers: dict[bytes, int] = {}
-    return torch.tensor(
-        [numbers.setdefault(row.tobytes(), len(numbers)) for row in rows.numpy()], device="cpu"
-    )
+    labels = [numbers.setdefault(row.tobytes(), len(numbers)) for row in rows.numpy()]
+    return torch.tensor(labels, device="cpu")

@@ -37,9 +37,7 @@ class StepwiseSampler(Sampler):
         sites, series, stats = [], [], []
         for _ in range(draws):
             sweeps = stack([self.chains.sweep(warmup) for _ in range(self.sweeps)])
-            stats.append(
-                {name: x.mean(0) if x.is_floating_point() else x.any(0) for name, x in sweeps.items()}
-            )
+            stats.append({n: x.mean(0) if x.is_floating_point() else x.any(0) for n, x in sweeps.items()})
             values = self.chains.values()
             sites.append({name: values[name].to(self.sites[name].storage) for name in keep})
             series.append({"energy": self.chains.energy()})

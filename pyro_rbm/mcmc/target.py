@@ -48,14 +48,12 @@ def as_target(graph: ModelGraph) -> Target | None:
     machine = visible.fn.base.machine.map(lambda tensor: tensor.detach().clone())
     machine = replace(machine, weights=flattened(machine, plates).weights)
     for name in names:  # evidence is folded into the visible side, so each layer takes that place in turn
-        if evidence := [site for site in observations if site.evidence_for == name]:
-            machine = fold(machine, torch.stack([site.terms for site in evidence]).sum(0).to(machine.weight))
+        if seen := [site for site in observations if site.evidence_for == name]:
+            machine = fold(machine, torch.stack([site.terms for site in seen]).sum(0).to(machine.weight))
             if machine is None:
                 return None
             if not machine.visible.bias.isfinite().all():
-                raise refusal(
-                    evidence[0].name, "has a likelihood that is NaN, or zero at every value of a unit."
-                )
+                raise refusal(seen[0].name, "has a likelihood that is NaN, or zero at every value of a unit.")
         machine = machine.transposed()
     (v_mask, v), (h_mask, h) = _observed_units(visible), _observed_units(hidden)
     machine, temperature = flattened(machine, plates), visible.fn.base.temperature

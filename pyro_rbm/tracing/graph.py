@@ -90,9 +90,7 @@ class ModelGraph:
     def check_repeatable(self) -> None:
         """Raise unless the model has the same density at every call."""
         for name in self.subsampled:
-            raise refusal(
-                name, "draws a random subsample, and MCMC needs all the data. Drop its subsample_size."
-            )
+            raise refusal(name, "draws a random subsample, but MCMC needs all the data. Drop subsample_size.")
         for site in self.posterior_sites:
             if RANDOM in site.parents:
                 raise refusal(

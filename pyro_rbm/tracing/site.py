@@ -40,11 +40,11 @@ class SiteDistribution(NamedTuple):
 
     @property
     def is_scaled(self) -> bool:
-        return not all_true(self.scale == 1)
+        return not _all_true(self.scale == 1)
 
     @property
     def is_weighted(self) -> bool:
-        return self.is_scaled or not all_true(self.mask)
+        return self.is_scaled or not _all_true(self.mask)
 
     @property
     def bounds(self) -> list[Any]:
@@ -115,13 +115,13 @@ class TracedSite:
         return select(self.unobserved, values, self.value)
 
     def observed_at(self, obs: Any) -> Tensor:
-        """What the model gets back from this site, if it is wholly observed and given `obs`. It is not a copy."""
+        """What the model gets back from this site, if it is wholly observed and given `obs`."""
         if not isinstance(obs, Tensor):
             obs = as_tensor(obs, self.value.double(), "obs").expand(self.value.shape)
         elif obs.shape[-1:] != self.value.shape[-1:]:
             obs = obs.expand(self.value.shape)
         dtype = obs.dtype if obs.dtype == torch.long else self.value.dtype
-        return obs.to(self.value.device, dtype)
+        return obs.to(self.value.device, dtype, copy=True)
 
     @property
     def is_latent(self) -> bool:
@@ -176,7 +176,7 @@ def select(mask: Tensor | bool, inside: Tensor, outside: Tensor | float) -> Tens
     return torch.where(inside.new_zeros((), dtype=torch.bool) if mask is False else mask, inside, outside)
 
 
-def all_true(mask: Tensor | bool) -> bool:
+def _all_true(mask: Tensor | bool) -> bool:
     return bool(mask.all()) if isinstance(mask, Tensor) else bool(mask)
 
 

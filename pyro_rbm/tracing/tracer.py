@@ -19,17 +19,7 @@ from .dependence import RANDOM, Dependence
 from .evidence import DECLARATION, Likelihood, check_declaration, evidence_terms
 from .graph import ModelGraph
 from .replay import privately
-from .site import (
-    SiteDistribution,
-    TracedSite,
-    Values,
-    all_true,
-    draw_like,
-    is_bookkeeping,
-    refusal,
-    select,
-    unwrap,
-)
+from .site import SiteDistribution, TracedSite, Values, draw_like, is_bookkeeping, refusal, select, unwrap
 
 DATA_OF = "<data of> "  # prefixes the label of the tensor that was passed as a site's `obs`
 _WEIGHTS = (MaskMessenger, ScaleMessenger)
@@ -48,13 +38,10 @@ def trace_model(call: Callable[[], Any], soft: bool = False) -> ModelGraph:
     dependence = Dependence()
     with privately(), torch.no_grad(), _Tracer(dependence, soft) as tracer, dependence.tracking():
         call()
+    sites = tracer.sites
     for name in sorted(tracer.conditioned - tracer.seen):
-        raise refusal(
-            name, f"is conditioned on, but the model has no such site. It has {sorted(tracer.sites)}."
-        )
-    return ModelGraph(
-        call, tracer.sites, dependence.escaped, tracer.subsampled, dependence.saw_inference_tensor
-    )
+        raise refusal(name, f"is conditioned on, but the model has no such site. It has {sorted(sites)}.")
+    return ModelGraph(call, sites, dependence.escaped, tracer.subsampled, dependence.saw_inference_tensor)
 
 
 def refuse_jit_tracing(what: str) -> None:
@@ -106,7 +93,7 @@ class _Tracer(Messenger):
         name, fn, obs, dependence = msg["name"], unwrap(msg), msg["value"], self.dependence
         bounded_by = dependence.of(fn.bounds) & self.sites.keys()
         with dependence.paused():
-            value, unobserved = self._complete_value(msg, fn, is_bounded=bool(bounded_by))
+            value, unobserved = self._completed(msg, fn, is_bounded=bool(bounded_by))
             has_weight = fn.mask is not True or isinstance(fn.scale, Tensor)
             has_weight |= any(isinstance(handler, _WEIGHTS) for handler in self._inner_handlers())
             weighted = fn.is_weighted or (has_weight and self._has_latent(fn.scale, fn.mask))
@@ -130,9 +117,7 @@ class _Tracer(Messenger):
         self.sites[name], self.returned[name] = site, returned
         return returned
 
-    def _complete_value(
-        self, msg: Any, fn: SiteDistribution, is_bounded: bool
-    ) -> tuple[Tensor, Tensor | bool]:
+    def _completed(self, msg: Any, fn: SiteDistribution, is_bounded: bool) -> tuple[Tensor, Tensor | bool]:
         """A checked value of the site's full shape, and which entries of it were not observed."""
         name, value = msg["name"], msg["value"]
         if value is None:
@@ -152,7 +137,7 @@ class _Tracer(Messenger):
             value, dtype = torch.where(missing, draw, value), draw.dtype
         if layer is None and value.numel() and not is_bounded:
             self._check_support(name, fn, value, strict=has_gaps)
-        return value.to(dtype), has_gaps and (all_true(missing) or missing)
+        return value.to(dtype), has_gaps and (bool(missing.all()) or missing)
 
     def _check_support(self, name: str, fn: SiteDistribution, value: Tensor, strict: bool) -> None:
         support = fn.base.support
@@ -206,9 +191,8 @@ class _Tracer(Messenger):
 
 def _check_weights(site: TracedSite, shape: torch.Size) -> None:
     for kind, weight in (("mask", site.fn.mask), ("scale", site.fn.scale)):
-        if isinstance(weight, Tensor) and (
-            weight.ndim > len(shape) or any(a not in (1, b) for a, b in zip(weight.shape[::-1], shape[::-1]))
-        ):
+        own = weight.shape if isinstance(weight, Tensor) else ()
+        if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1])):
             batch = shape[: len(shape) - site.fn.summed]
             raise refusal(
                 site.name,

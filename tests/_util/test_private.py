@@ -22,7 +22,6 @@ from pyro_rbm._util import private
         (torch.nn.Module, "_apply"),
         (torch.distributions.Distribution, "_validate_args"),
         (torch.distributions.Distribution, "_validate_sample"),
-        (Transform, "_call"),
         (Transform, "_inverse"),
         (private.TorchDispatchMode, "_should_skip_dynamo"),
         (PyroModule, "_pyro_get_fullname"),

@@ -82,9 +82,8 @@ class MetropolisChains:
 
     def _check_independent_rows(self) -> None:
         """Raise unless the log density that was pieced together from accepted rows is the model's own."""
-        if not agree(
-            self.posterior.at(self.state.blocks, self.state.given).log_density, self.state.log_density
-        ):
+        afresh = self.posterior.at(self.state.blocks, self.state.given)
+        if not agree(afresh.log_density, self.state.log_density):
             site = self.posterior.density.sites[-1]
             raise refusal(
                 site.name,

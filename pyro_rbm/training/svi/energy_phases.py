@@ -22,12 +22,8 @@ def energy_sites(graph: ModelGraph, guided: Collection[str]) -> tuple[list[str],
 
     A factor of parameters, of the guide's sites or of an RBM's layers alone is a penalty, not an energy.
     """
-    plain = {
-        name: site
-        for name, site in graph.sites.items()
-        if not (site.is_factor or site.layer is not None or name in guided)
-    }
     factors = [site for site in graph.sites.values() if site.is_factor]
+    plain = [n for n, s in graph.sites.items() if s.layer is None and not s.is_factor and n not in guided]
     tied = frozenset[str]().union(*(factor.parents for factor in factors))
     for name in plain:
         if DATA_OF + name in tied and name not in tied:
@@ -39,18 +35,15 @@ def energy_sites(graph: ModelGraph, guided: Collection[str]) -> tuple[list[str],
     members = [name for name in plain if name in tied]
     factors = [factor for factor in factors if not factor.parents.isdisjoint(members)]
     if factors:
-        _check_alike([*factors, *(plain[name] for name in members)])
+        _check_alike([*factors, *(graph.sites[name] for name in members)])
     return members, [factor.name for factor in factors]
 
 
 def _check_alike(sites: list[TracedSite]) -> None:
     """Raise unless the sites weigh each row equally, so that the weight multiplies the row's likelihood."""
-    first, *others = sites
-    for site in others:
-        own, theirs = (
-            n.fn.weighted(torch.ones((1,) * n.fn.summed, device=n.value.device)).squeeze()
-            for n in (site, first)
-        )
+    weights = [s.fn.weighted(torch.ones((1,) * s.fn.summed, device=s.value.device)).squeeze() for s in sites]
+    first, theirs = sites[0], weights[0]
+    for site, own in zip(sites[1:], weights[1:]):
         outside = first.plates.keys() - site.plates.keys() if site.is_latent else ()
         if outside or own.shape != theirs.shape or not torch.allclose(own.double(), theirs.double()):
             raise refusal(
@@ -81,9 +74,7 @@ class EnergyPhases:
         positive = self._positive(graph, sweeps)
         phases = positive, self._negative(graph, positive, sweeps)
         self.steps += 1
-        return [
-            {name: x[0].to(graph.sites[name].value.dtype) for name, x in phase.items()} for phase in phases
-        ]
+        return [{n: x[0].to(graph.sites[n].value.dtype) for n, x in phase.items()} for phase in phases]
 
     def _positive(self, graph: ModelGraph, sweeps: int) -> Values:
         """The data, and a draw of the latent members given them."""
