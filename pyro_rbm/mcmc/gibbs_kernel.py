@@ -9,7 +9,7 @@ from torch import Tensor
 from .._util.checks import positive_count
 from .._util.modes import ordinary_torch
 from ..backends import choose, use_backend
-from ..sampling.starts import dispersed_given
+from ..sampling.starts import dispersed_given, from_rows
 from ..tracing.graph import ModelGraph
 from ..tracing.probes import confirmed
 from ..tracing.replay import forward_pass
@@ -28,7 +28,7 @@ from .target import as_target
 class Scheme(Protocol):
     """A way to sample a posterior that is not one RBM."""
 
-    def starts(self, count: int, data: Tensor | None) -> Values: ...
+    def starts(self, count: int) -> Values: ...
 
     def chains(self, values: Values) -> StepwiseChains: ...
 
@@ -94,9 +94,9 @@ class BlockGibbs(Kernel):
     @torch.no_grad()
     def starts(self, count: int, data: Tensor | None = None) -> Values:
         count, (graph, scheme) = positive_count(count, "The number of chains"), self.prepared
-        values = scheme.starts(count, data) if scheme else {}
+        values = scheme.starts(count) if scheme else {}
         if self.target:
-            values = self._layer_starts(self.target, count, data, h=None)
+            values = self._layers_at(self.target, self._dispersed(self.target, count, data))
         if ancestral := self._ancestral_sites():
             values |= forward_pass(graph, ancestral)(values, count)
         return {name: values[name].to(site.dtype) for name, site in self.sites.items()}
@@ -124,17 +124,22 @@ class BlockGibbs(Kernel):
         return {name: site for name, site in self.sites.items() if name in names}
 
     @ordinary_torch()
-    def _layer_starts(self, target: Target, count: int, data: Tensor | None, h: Tensor | None) -> Values:
-        """The two layers. A sweep begins by drawing h anew, so a given `h` has to leave its mark on v."""
-        machine, rows = target.machine, (count, target.rows, -1)
-        if h is None:
-            with use_backend(self.backend):
-                v = dispersed_given(machine, count, target.rows, target.clamp, target.values, data)
-        else:
-            v = machine.visible.draw(machine.visible_field(h.reshape(rows)))
+    def _dispersed(self, target: Target, count: int, data: Tensor | None = None) -> Tensor:
+        """(chain, row, unit) visible states. With `data`, the first third of the chains are at rows of it."""
+        others = count if data is None else max(2 * count // 3, 1)
+        with use_backend(self.backend):
+            v = dispersed_given(target.machine, others, target.rows, target.clamp, target.values)
+        if data is None:
+            return v
+        rows = from_rows(data, max(count - others, 1) * target.rows).to(v)
+        return torch.cat([rows.view(-1, *v.shape[1:]), v])[:count]
+
+    @ordinary_torch()
+    def _layers_at(self, target: Target, v: Tensor) -> Values:
+        """The visible site at `v` but for its observed units, and a draw of the hidden site given that."""
         values = {target.visible: self._as_site(target.visible, v)}
         if target.hidden:
-            h = machine.hidden.draw(machine.hidden_field(values[target.visible].reshape(rows)))
+            h = target.machine.hidden.draw(target.machine.hidden_field(values[target.visible].reshape_as(v)))
             values[target.hidden] = self._as_site(target.hidden, h)
         return values
 
@@ -153,4 +158,8 @@ class BlockGibbs(Kernel):
             return self.starts(count) | values if graph.latent - graph.ancestral - values.keys() else values
         if target.visible in values:
             return values
-        return self._layer_starts(target, count, None, values.get(target.hidden or "")) | values
+        if (h := values.get(target.hidden or "")) is None:
+            return self._layers_at(target, self._dispersed(target, count)) | values
+        with ordinary_torch():  # a sweep begins by drawing h anew, so it has to leave its mark on v
+            v = target.machine.visible.draw(target.machine.visible_field(h.reshape(count, target.rows, -1)))
+        return self._layers_at(target, v) | values

@@ -96,9 +96,9 @@ class _NUTSScheme:
         terms, _ = self.conditional.terms(values)
         return next((name for name, term in terms.items() if not term.isfinite().all()), None)
 
-    def starts(self, count: int, data: Tensor | None) -> Values:
+    def starts(self, count: int) -> Values:
         values = stack([self._random_start() for _ in range(count)])
-        return values | self.gibbs.starts(count, data, values) if self.gibbs else values
+        return values | self.gibbs.starts(count, values) if self.gibbs else values
 
     def _random_start(self) -> Values:
         """Uniform on (-2, 2) in unconstrained space, as in Stan, and on wider ranges if that is impossible."""

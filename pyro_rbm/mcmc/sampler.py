@@ -82,7 +82,7 @@ class VectorizedKernel(ABC):
 
     @abstractmethod
     def starts(self, count: int, data: Tensor | None = None) -> dict[str, Tensor]:
-        """`count` dispersed values of every site, some of them rows of `data` if that is given."""
+        """`count` dispersed values of every site, some of them rows of `data`, which needs a `target`."""
 
     @abstractmethod
     def sampler(self, starts: dict[str, Tensor]) -> Sampler:

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 import torch
-from torch import Tensor
 
 from ...tracing.graph import ModelGraph
 from ...tracing.replay import forward_pass
@@ -25,24 +24,10 @@ class MetropolisScheme:
         traced = {name: graph.sites[name].value[None] for name in (*names, *given)}
         merge_coupled_rows(self.posterior, traced, {name: traced[name] for name in given})
 
-    def starts(self, count: int, data: Tensor | None, given: Values | None = None) -> Values:
-        """Dispersed values for `count` chains. With `data`, every fifth chain has rows of it in its RBM site."""
-        given = given or {}
-        values = self._dispersed(forward_pass(self.graph, self.names)(given, count), given)
-        if data is not None:
-            rbms = [self.graph.sites[name] for name in self.names if self.graph.sites[name].is_rbm]
-            if not rbms:
-                raise ValueError(
-                    "Chains start at data only in a latent RBM site. Pass initial_params instead."
-                )
-            own = values[rbms[0].name][4::5]
-            rows = data[torch.randint(len(data), own.shape[:-1], device=data.device)]
-            own.copy_(rbms[0].clamped(rows.to(own)))
-        return {name: values[name] for name in self.names}
-
-    def _dispersed(self, values: Values, given: Values) -> Values:
-        """Of every four chains, one keeps its discrete units, and the others get noise, all off and all on."""
-        posterior, blocks = self.posterior, self.posterior.split(values)
+    def starts(self, count: int, given: Values | None = None) -> Values:
+        """Draws from the prior. In three chains of every four, the discrete units get noise, all off or all on."""
+        given, posterior = given or {}, self.posterior
+        blocks = posterior.split(forward_pass(self.graph, self.names)(given, count))
         options = [
             [x, own.random_walk(x, local=False), own.all_at(x, 0), own.all_at(x, own.levels)]
             if isinstance(own, DiscreteProposal)
@@ -51,10 +36,11 @@ class MetropolisScheme:
         ]
         # A row whose own option is impossible takes the next one that is possible.
         possible = torch.stack([posterior.at(list(option), given).is_possible for option in zip(*options)])
-        chain = torch.arange(len(blocks[0]), device=possible.device)
+        chain = torch.arange(count, device=possible.device)
         distance = (torch.arange(4, device=chain.device)[:, None] - chain) % 4
         pick = (distance[..., None] + 4 * ~possible).argmin(0)[None, ..., None]
-        return posterior.join([torch.stack(option).take_along_dim(pick, 0)[0] for option in options])
+        values = posterior.join([torch.stack(option).take_along_dim(pick, 0)[0] for option in options])
+        return {name: values[name] for name in self.names}
 
     def chains(self, values: Values) -> MetropolisChains:
         """Calibrated chains at `values`, or at the first possible states that they reach from there."""
