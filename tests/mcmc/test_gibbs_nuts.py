@@ -56,7 +56,7 @@ class TestUnknownNoise:
         assert (noise[:, -1] != noise[:, -2]).float().mean() > 0.9
 
     def test_nuts_sees_the_units_that_the_last_sweep_left(self):
-        kernel = GibbsNUTS(self.model, max_tree_depth=2)
+        kernel = GibbsNUTS(self.model, max_tree_depth=2, step_size=0.02, adapt_step_size=False)
         kernel.setup(0)
         sampler = kernel.sampler(kernel.starts(1))
         chains = sampler.chains.chains
