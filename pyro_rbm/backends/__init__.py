@@ -27,7 +27,7 @@ __all__ = [
     "use_backend",
 ]
 
-_COMPILED = {"numba": (".cpu.chains", "NumbaChains"), "triton": (".cuda.self_check", "CheckedChains")}
+_COMPILED = {"numba": (".cpu.backend", "NumbaBackend"), "triton": (".cuda.self_check", "CheckedChains")}
 _BY_DEVICE = {"cpu": "numba", "cuda": "triton"}
 _requested: ContextVar[str] = ContextVar("backend", default="auto")
 
@@ -76,9 +76,12 @@ def choose(machine: Machine) -> type[Chains]:
         return backend
     if requested == "auto":
         return ReferenceChains
-    raise RuntimeError(
-        f"The {name} backend cannot run this model: {obstacle}. Use backend='auto' or 'reference'."
-    )
+    raise refusal(name, obstacle)
+
+
+def refusal(name: str, obstacle: str | None) -> RuntimeError:
+    remedy = "Use backend='auto' or 'reference'."
+    return RuntimeError(f"The {name} backend cannot run this model: {obstacle}. {remedy}")
 
 
 def accelerated(machine: Machine) -> Machine:

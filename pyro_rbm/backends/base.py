@@ -45,6 +45,9 @@ class Record:
     probes: tuple[Tensor, Tensor] | None = None
 
 
+NOTHING = Record()
+
+
 class Chains(ABC):
     """Gibbs chains of one machine, resident on its device.
 
@@ -71,6 +74,10 @@ class Chains(ABC):
         # The time of one chain's sweep, in float32 multiply-adds on one core.
         speed = (1 if weight.is_cpu else _GPU_SPEED) * 4 / weight.itemsize
         self.sweep_cost = (weight.numel() + draw_cost(visible) + draw_cost(hidden)) / speed
+        self._place(v, h)
+
+    def _place(self, v: Tensor, h: Tensor | None) -> None:  # noqa: B027
+        """Copy the starting states to where this back end keeps them."""
 
     @classmethod
     def obstacle(cls, machine: Machine) -> str | None:
@@ -93,7 +100,7 @@ class Chains(ABC):
             raise ValueError(f"betas has shape {tuple(betas.shape)}, not ({sweeps} or 1, {self.count} or 1).")
         every, longest = record.every if record else sweeps + 1, self._longest(record)
         if sweeps <= longest:
-            kept = self._run(sweeps, betas, record)
+            kept = self._run(sweeps, betas, record if every <= sweeps else None)
             advance(sweeps)
             return kept
         kept, done = {}, 0
@@ -117,7 +124,7 @@ class Chains(ABC):
 
     @abstractmethod
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
-        """One stretch of `run`."""
+        """One stretch of `run`. It is given a record only if that has at least one draw to keep."""
 
     @abstractmethod
     def state(self) -> tuple[Tensor, Tensor]:
@@ -129,8 +136,8 @@ class Chains(ABC):
 
     # Operations that a back end may speed up.
 
-    @classmethod
-    def fused_update(cls) -> type | None:
+    @staticmethod
+    def fused_update() -> type | None:
         """The class that does a whole training update in compiled code, or None if this back end has none."""
         return None
 

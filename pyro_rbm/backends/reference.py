@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..core.block_gibbs import NO_CLAMP, Base, Clamp, sweep
+from ..core.block_gibbs import Base, sweep
 from ..core.machine import Machine
 from .base import Chains, Record
 
@@ -11,17 +11,9 @@ from .base import Chains, Record
 class ReferenceChains(Chains):
     name = "reference"
 
-    def __init__(
-        self,
-        machine: Machine,
-        v: Tensor,
-        h: Tensor | None = None,
-        clamp: Clamp = NO_CLAMP,
-        base: Base | None = None,
-    ) -> None:
-        super().__init__(machine, v, h, clamp, base)
+    def _place(self, v: Tensor, h: Tensor | None) -> None:
         self.v = v.clone()
-        self.h = v.new_zeros(len(v), machine.hidden.size) if h is None else h.clone()
+        self.h = v.new_zeros(len(v), self.machine.hidden.size) if h is None else h.clone()
 
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         kept: dict[str, Tensor] = {}

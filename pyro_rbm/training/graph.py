@@ -1,7 +1,7 @@
 """A whole training update as one CUDA graph."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,7 @@ from torch import Tensor
 
 from ..backends.cuda.graphs import aside, capture
 
-Inputs = tuple[Tensor | None, ...]
-
 _WARM_UPS = 3  # eager updates, which compile the kernels and make the optimiser's and cuBLAS's buffers
-
-
-@dataclass
-class _Recording:
-    inputs: Inputs
-    calls: int = 0
-    graph: torch.cuda.CUDAGraph | None = None
 
 
 def graphed(step: Callable[[Any], object]) -> Callable[[Sequence[Tensor | None]], None]:
@@ -31,28 +22,26 @@ def graphed(step: Callable[[Any], object]) -> Callable[[Sequence[Tensor | None]]
     Args:
         step: Takes a tuple, plain or named, of CUDA tensors and Nones, with at least one tensor.
     """
-    recordings: dict[Hashable, _Recording] = {}
+    calls: Counter[Hashable] = Counter()
+    inputs: dict[Hashable, Any] = {}
+    graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def call(batch: Sequence[Tensor | None]) -> None:
-        key = tuple(None if x is None else (x.shape, x.dtype) for x in batch)
-        if key not in recordings:
+        shapes = tuple(None if x is None else (x.shape, x.dtype) for x in batch)
+        if shapes not in inputs:
             buffers = (None if x is None else x.new_empty(x.shape) for x in batch)
-            recordings[key] = _Recording(getattr(batch, "_make", tuple)(buffers))
-        recording = recordings[key]
+            inputs[shapes] = getattr(batch, "_make", tuple)(buffers)
         # Warm-ups use the buffers too: Triton compiles anew for a pointer that is aligned differently.
-        pairs = [
-            (buffer, x) for buffer, x in zip(recording.inputs, batch) if buffer is not None and x is not None
-        ]
-        for buffer, x in pairs:
-            buffer.copy_(x.detach())
-        device = pairs[0][0].device
-        recording.calls += 1
-        if recording.calls <= _WARM_UPS:
+        for buffer, x in zip(inputs[shapes], batch):
+            if x is not None:
+                device = buffer.copy_(x.detach()).device
+        calls[shapes] += 1
+        if calls[shapes] <= _WARM_UPS:
             with aside(device):
-                step(recording.inputs)
+                step(inputs[shapes])
             return
-        if recording.graph is None:
-            recording.graph = capture(partial(step, recording.inputs), device)
-        recording.graph.replay()  # capturing made no update
+        if shapes not in graphs:
+            graphs[shapes] = capture(partial(step, inputs[shapes]), device)
+        graphs[shapes].replay()  # capturing made no update
 
     return call

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +9,8 @@ from ...layers import Layer
 from ..base import draw_cost
 from ..units import parameter_table, units
 from .families import log_normalizer, row_families
-from .launch import inline, kernel, launch, pieces, team, workers_for
-from .products import aligned, padded
+from .launch import Worker, inline, kernel, launch, own, pieces, share, workers_for
+from .products import empty, padded
 from .simd import LANES, fma, full_like, load, log, total
 
 _LOG_LARGEST = 700  # of a float64
@@ -31,24 +29,13 @@ def _from_odds(first: Any, second: Any, run: int) -> float:
 
 
 @kernel
-def _table(
-    worker: int, workers: int, families: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
-) -> None:
-    row, width = scratch[worker], second.shape[1]
-    for i in range(len(first) * worker // workers, len(first) * (worker + 1) // workers):
+def _table(worker: Worker, families: Any, run: int, first: Any, second: Any, out: Any, scratch: Any) -> None:
+    for i in range(*share(worker, len(first))):
         for j in range(len(second)):
             if run:
                 out[i, j] = _from_odds(first[i, 0], second[j], run)
             else:
-                out[i, j] = log_normalizer(families, first, i * first[i].size, second, j * width, row)
-
-
-@team
-def _table_together(
-    workers: int, families: Any, run: int, first: Any, second: Any, out: Any, scratch: Any
-) -> None:
-    for worker in numba.prange(workers):
-        _table(np.intp(worker), workers, families, run, first, second, out, scratch)
+                out[i, j] = log_normalizer(families, first[i], second[j], own(scratch, worker))
 
 
 def _safe_run(layer: Layer, first: Tensor, second: Tensor) -> int:
@@ -67,16 +54,15 @@ def log_normalizers(layer: Layer, first: Tensor, second: Tensor) -> Tensor:
     table, width = parameter_table(layer).repeat(len(first), 1, 1), padded(layer.width)
     table[:, 0] += first
     run = _safe_run(layer, table[:, 0], second)
-    fields = [x.double().exp() if run else x for x in (table, second)]
-    tables, seconds = (
-        torch.nn.functional.pad(x, (0, width - layer.width)).contiguous().numpy() for x in fields
-    )
-    out = fields[0].new_empty(len(first), len(second))
+    both = (x.double().exp() if run else x for x in (table, second))
+    table, fields = (torch.nn.functional.pad(x, (0, width - layer.width)).contiguous() for x in both)
+    out = table.new_empty(len(first), len(second))
     families, workers = row_families(units(layer), out.dtype), workers_for(len(first), out.numel() * width)
-    scratch = aligned(out.dtype, workers, 2 * width + 2 * LANES)
+    scratch = empty(out.dtype, workers, 2, width + LANES)
     for rows in pieces(len(first), len(second) * (4 * width if run else draw_cost(layer)), workers):
-        arrays = tables[rows], seconds, out.numpy()[rows], scratch
-        launch(_table, _table_together, workers, families, run, *arrays)
+        launch(
+            _table, workers, families, run, table.numpy()[rows], fields.numpy(), out.numpy()[rows], scratch
+        )
     for part, field in zip(layer.parts, first.split([part.width for part in layer.parts], -1)):
         if part.continuous:  # the kernel left out their A at `first` alone
             out += part.log_normalizer(field)[:, None]

@@ -20,13 +20,8 @@ BITS = (np.arange(LANES) >> np.arange(4)[:, None] & 1).astype(np.float32)  # bit
 
 
 def suits(machine: Machine) -> bool:
-    layers = machine.visible, machine.hidden
-    return (
-        HAS_AVX512
-        and machine.weight.numel() <= _MOST_WEIGHTS
-        and machine.weight.element_size() == 4
-        and all(layer.kernel == "bernoulli" for layer in layers)
-    )
+    small = machine.weight.numel() <= _MOST_WEIGHTS and machine.weight.itemsize == 4
+    return HAS_AVX512 and small and machine.visible.kernel == machine.hidden.kernel == "bernoulli"
 
 
 @kernel
@@ -41,52 +36,37 @@ def fill_table(tiles: Any, table: Any, bits: Any) -> None:
             store(table, (unit // 4 * table.shape[1] + q) * GROUP + unit % 4 * LANES, sums)
 
 
-@inner
-def draw(
-    setting: Any,
-    quads: int,
-    row: Any,
-    fields: int,
-    states: int,
-    numbers: int,
-    noise: int,
-    beta: Any,
-    key: Any,
-) -> None:
-    """Draw `quads` fours of units for one vector of chains. The integers are places in `row`.
+@inline
+def draw(layer: Any, fields: Any, states: Any, numbers: Any, noise: Any, beta: Any, key: Any) -> None:
+    """Draw a layer for one vector of chains, and write the number that each four of its units spell.
 
-    `setting` holds the base field, the mask of real units and the bias. `key` is (first group, seed, step).
+    The arrays have a vector for each unit. `key` is (which vector of chains this is, seed, step).
     """
-    fill_uniform(row, noise, key[0], key[0] + quads, key[1], key[2])
-    rest, base, real, bias = full_like(beta, 1) - beta, setting[0], setting[1], setting[2]
+    quads, (vector, seed, step), own = layer.table.shape[1], key, layer.coefficients[0]
+    fill_uniform(noise, vector * quads, (vector + 1) * quads, seed, step)
+    rest, base, real, bias = full_like(beta, 1) - beta, own[0], own[1], own[2]
     for quad in range(quads):
         number = full_like(beta, 0)
         for k in range(4):
             unit, at = np.uintp(4 * quad + k), quad * GROUP + k * LANES
-            x = fma(load(row, fields + at), beta, fma(rest, base[unit], bias[unit]))
-            bit = select(is_on(x, load(row, noise + at)), full_like(x, real[unit]), 0.0)
-            store(row, states + at, bit)
+            x = fma(load(fields, at), beta, fma(rest, base[unit], bias[unit]))
+            bit = select(is_on(x, load(noise, at)), full_like(x, real[unit]), 0.0)
+            store(states, at, bit)
             number = fma(bit, 1 << k, number)
-        store(row.view(np.int32), numbers + quad * LANES, number)
-
-
-@inline
-def _four(table: Any, at: int, number: Any, sums: Any) -> Any:
-    return (
-        sums[0] + lookup(load(table, at), number),
-        sums[1] + lookup(load(table, at + LANES), number),
-        sums[2] + lookup(load(table, at + 2 * LANES), number),
-        sums[3] + lookup(load(table, at + 3 * LANES), number),
-    )
+        store(numbers, quad * LANES, number)
 
 
 @inner
-def propagate(table: Any, row: Any, numbers: int, fields: int) -> None:
+def propagate(table: Any, numbers: Any, fields: Any) -> None:
     """Write the other layer's fields."""
-    integers, zero = row.view(np.int32), full_like(load(row, fields), 0)
     for p in range(len(table)):
-        sums = zero, zero, zero, zero
+        a = b = c = d = full_like(load(fields, 0), 0)
         for q in range(table.shape[1]):
-            sums = _four(table, (p * table.shape[1] + q) * GROUP, load(integers, numbers + q * LANES), sums)
+            at, number = (p * table.shape[1] + q) * GROUP, load(numbers, q * LANES)
+            a = a + lookup(load(table, at), number)
+            b = b + lookup(load(table, at + LANES), number)
+            c = c + lookup(load(table, at + 2 * LANES), number)
+            d = d + lookup(load(table, at + 3 * LANES), number)
+        sums = a, b, c, d
         for k in range(4):
-            store(row, fields + p * GROUP + k * LANES, sums[k])
+            store(fields, p * GROUP + k * LANES, sums[k])

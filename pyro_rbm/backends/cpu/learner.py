@@ -11,8 +11,9 @@ from ...layers import Layer, as_layer
 from .chains import NumbaChains
 from .launch import launch, workers_for
 from .packing import new_tiles
-from .products import BLOCK, TILE, Plan, new_plan, padded, zeros
-from .update import DATA_FIELDS, DONE, WEIGHT, Coordinates, Rule, Work, descend, update, update_together
+from .products import BLOCK, TILE, TermLists, new_term_lists, padded, zeros
+from .sweep import NATURAL
+from .update import PHASES, Coordinates, Rule, Workspace, descend, update
 
 _SHAPES_KEPT = 4  # an epoch's batches come in two sizes
 _MOST_ROWS = 4096  # the kernel adds rows one by one, and a longer sum would lose precision
@@ -82,27 +83,30 @@ class Learner(NumbaChains):
         # A resumed run makes its learner at another point of the random stream, so this takes nothing from it.
         with torch.random.fork_rng(devices=[]):
             super().__init__(machine, machine.weight.new_zeros(most, machine.visible.size))
+        shape, dtype, v, h = machine.weight.shape, machine.weight.dtype, self._visible, self._hidden
+        v.replace(weight=new_tiles(dtype, *shape))  # those from `pack` are shared with other chains
+        h.replace(weight=new_tiles(dtype, *shape[::-1]))
         arrays = {name: [x.view(-1).numpy() for x in triple] for name, triple in parameters.items()}
         visible_offset = offsets[0].clone()
         visible_offset[machine.visible.continuous_rows] = 0
-        vectors = (x.numpy() for x in (visible_offset, offsets[1], machine.visible.natural))
-        self._model = Coordinates(*arrays["weight"], *arrays["visible"], *arrays["hidden"], *vectors)
+        self._model = Coordinates._make(
+            (arrays["weight"] + arrays["visible"] + arrays["hidden"])
+            + [x.numpy() for x in (visible_offset, offsets[1], machine.visible.natural)]
+            + [v.arrays.weight, h.arrays.weight]
+            + [layer.arrays.coefficients[0, NATURAL] for layer in (v, h)]
+        )
         self._scales = [
             (arrays[name], rows)
             for log_scale, _, rows in self._units.gaussian
             for name, triple in parameters.items()
             if triple[0] is log_scale
         ]
-        self.most, self._visible_field = most, self._visible.side.field
-        shape, dtype = machine.weight.shape, machine.weight.dtype
-        for layer, own in ((self._visible, shape), (self._hidden, shape[::-1])):
-            layer.side = layer.side._replace(weight=new_tiles(dtype, *own))
-        self._statistic = zeros(dtype, 2 * most, self._visible.side.state.shape[1])
-        self._h, self._field = zeros(dtype, 2, 2 * most, self._hidden.side.state.shape[1])
-        self._scale_gradients = zeros(dtype, shape[0] if self._scales else 0)
-        self._shapes: dict[tuple[int, int], tuple[Work, Plan]] = {}
-        self._work, self._plan = self._allocate(0, 0)
-        self._launch(WEIGHT, Rule(0.0))
+        self.most, self._visible_field = most, v.arrays.field
+        self._statistic = zeros(dtype, 2 * most, padded(shape[0]))
+        self._h, self._field = zeros(dtype, 2, 2 * most, padded(shape[1]))
+        self._workspaces: dict[tuple[int, int], tuple[Workspace, TermLists]] = {}
+        self._work, self._lists = self._allocate(0, 0)
+        self._launch(Rule(0.0))
 
     def update(self, data: Tensor, starts: Tensor | None, sweeps: int, **settings: float) -> None:
         """Run chains from `starts`, or on from where they are, and follow the data's mean gradient minus theirs.
@@ -119,49 +123,44 @@ class Learner(NumbaChains):
         self._statistic[count : count + rows, :width] = self._units.statistic(data)
         self._seed, self._step = new_seed(), 0
         self.run(sweeps)
-        rule = Rule(**settings)
-        self._launch(DATA_FIELDS, rule)
-        for arrays, own in self._scales:
-            descend(*arrays, self._scale_gradients[own], rule)
+        self._launch(Rule(**settings))
 
     def visible(self) -> Tensor:
         """Where the last update's chains ended."""
         return self._units.restored(self._visible.current())
 
-    def _launch(self, phase: int, rule: Rule) -> None:
-        v, h, work = self._visible.side, self._hidden.side, self._work
-        arguments = phase, DONE, v.weight, h.weight, v.setting, h.setting, self._model, work, rule, self._plan
-        launch(update, update_together, len(work.scratch), *arguments)
+    def _launch(self, rule: Rule) -> None:
+        launch(update, len(self._work.scratch), self._model, self._work, rule, self._lists, phases=PHASES)
+        for arrays, rows in self._scales:
+            descend(*arrays, 0, self._work.scales[rows], 0.0, rule)
         self._fill_tables()
 
     def _resize(self, count: int, rows: int) -> None:
-        if (count, rows) not in self._shapes:
-            if len(self._shapes) == _SHAPES_KEPT:
-                self._shapes.clear()
-            self._shapes[count, rows] = self._allocate(count, rows)
-        self.count, (self._work, self._plan) = count, self._shapes[count, rows]
-        v, h = self._visible, self._hidden
-        v.side = v.side._replace(state=self._statistic[:count], field=self._visible_field[:count])
-        h.side = h.side._replace(state=self._h[:count], field=self._field[:count])
+        if (count, rows) not in self._workspaces:
+            if len(self._workspaces) == _SHAPES_KEPT:
+                self._workspaces.clear()
+            self._workspaces[count, rows] = self._allocate(count, rows)
+        self.count, (self._work, self._lists) = count, self._workspaces[count, rows]
+        self._visible.replace(state=self._statistic[:count], field=self._visible_field[:count])
+        self._hidden.replace(state=self._h[:count], field=self._field[:count])
 
-    def _allocate(self, count: int, rows: int) -> tuple[Work, Plan]:
-        bands, tiles = len(self._hidden.side.weight), len(self._visible.side.weight)
-        total, length, width = count + rows, padded(count + rows), self._field.shape[1]
-        dtype = self.machine.weight.dtype
-        workers = workers_for(bands, (total / 32 + 1) * self.machine.weight.numel())
+    def _allocate(self, count: int, rows: int) -> tuple[Workspace, TermLists]:
+        weight, bands, tiles = self.machine.weight, len(self._model.down), len(self._model.up)
+        total, length, width, dtype = count + rows, padded(count + rows), self._field.shape[1], weight.dtype
+        workers = workers_for(bands, (total / 32 + 1) * weight.numel())
         signs = zeros(dtype, length)
         signs[:count], signs[count:total] = -1 / max(count, 1), 1 / max(rows, 1)
-        work = Work(
-            count,
-            self._statistic[:total],
-            self._field[:total],
-            signs,
-            zeros(dtype, tiles, total, TILE),
-            zeros(dtype, 3, tiles * TILE),
-            zeros(dtype, bands, tiles * TILE),
-            zeros(dtype, workers * BLOCK, length),
-            zeros(dtype, workers * BLOCK, width),
-            zeros(dtype, workers, BLOCK * width + 2 * TILE),
-            self._scale_gradients,
+        work = Workspace(
+            chains=count,
+            statistic=self._statistic[:total],
+            field=self._field[:total],
+            signs=signs,
+            signed=zeros(dtype, tiles, total, TILE),
+            hidden=zeros(dtype, 3, tiles * TILE),
+            bands=zeros(dtype, bands, tiles * TILE),
+            columns=zeros(dtype, workers, BLOCK, length),
+            products=zeros(dtype, workers, BLOCK, width),
+            scratch=zeros(dtype, workers, BLOCK * width + 2 * TILE),
+            scales=zeros(dtype, len(weight) if self._scales else 0),
         )
-        return work, new_plan(workers, max(length, self._statistic.shape[1]), signs.dtype)
+        return work, new_term_lists(workers, max(length, self._statistic.shape[1]), signs.dtype)

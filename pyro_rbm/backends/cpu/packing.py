@@ -2,28 +2,16 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from .launch import inline, inner, kernel, launch, team, workers_for
-from .products import TILE, aligned, transpose
-from .simd import LANES, load, nonzero_bits, store
+from .launch import Worker, inner, kernel, launch, share, workers_for
+from .products import TILE, empty
+from .simd import LANES, copy, load, nonzero_bits, transpose
 
 _REMEMBERED = 2**25  # weights in the largest matrix that is kept between calls
 _last: tuple[Any, Any] | None = None
-
-
-@inline
-def _differs(weight: Any, row: int, columns: int, tiles: Any) -> bool:
-    bits = 0
-    for column in range(0, columns - LANES + 1, LANES):
-        kept = load(tiles, (column // TILE * tiles.shape[1] + row) * TILE + column % TILE)
-        bits |= nonzero_bits(load(weight, row * columns + column) - kept)
-    for column in range(columns - columns % LANES, columns):
-        bits |= weight[row * columns + column] != tiles[column // TILE, row, column % TILE]
-    return bits != 0
 
 
 @inner
@@ -33,33 +21,29 @@ def pack_band(weight: Any, band: int, up: Any, down: Any) -> None:
     top, height = band * TILE, min(TILE, rows - band * TILE)
     for tile in range(len(up)):
         left, width = tile * TILE, min(TILE, columns - tile * TILE)
-        at, to = (tile * rows + top) * TILE, (band * columns + left) * TILE
-        for i in range(height):
-            source, target = weight[(top + i) * columns + left :], up[tile, top + i]
-            for j in range(0, width - LANES + 1, LANES):
-                store(target, j, load(source, j))
-            for j in range(width - width % LANES, width):
-                target[j] = source[j]
-        transpose(up, at, TILE, down, to, TILE, height, width)
+        for row in range(top, top + height):
+            copy(weight[row * columns + left :], up[tile, row], width)
+        transpose(up[tile, top:], 0, down[band, left:], height, width)
 
 
 @kernel
-def _pack(worker: int, workers: int, weight: Any, up: Any, down: Any, differs: Any) -> None:
-    """Fill `up` and `down`; or, if `differs` has a place for each worker, only compare `up` with the weight."""
-    for band in range(len(down) * worker // workers, len(down) * (worker + 1) // workers):
-        if not len(differs):
-            pack_band(weight, band, up, down)
-            continue
-        for row in range(band * TILE, min((band + 1) * TILE, up.shape[1])):
-            if _differs(weight, row, down.shape[1], up):
-                differs[worker] = True
-                return
+def _pack(worker: Worker, weight: Any, up: Any, down: Any) -> None:
+    for band in range(*share(worker, len(down))):
+        pack_band(weight, band, up, down)
 
 
-@team
-def _pack_together(workers: int, weight: Any, up: Any, down: Any, differs: Any) -> None:
-    for worker in numba.prange(workers):
-        _pack(np.intp(worker), workers, weight, up, down, differs)
+@kernel
+def _compare(worker: Worker, weight: Any, up: Any, columns: int, differs: Any) -> None:
+    for row in range(*share(worker, up.shape[1])):
+        bits = 0
+        for column in range(0, columns - LANES + 1, LANES):
+            kept = load(up, (column // TILE * up.shape[1] + row) * TILE + column % TILE)
+            bits |= nonzero_bits(load(weight, row * columns + column) - kept)
+        for column in range(columns - columns % LANES, columns):
+            bits |= weight[row * columns + column] != up[column // TILE, row, column % TILE]
+        if bits:
+            differs[0] = True
+            return
 
 
 def pack(weight: Tensor) -> tuple[Any, Any]:
@@ -72,19 +56,19 @@ def pack(weight: Tensor) -> tuple[Any, Any]:
     array, (rows, columns) = weight.contiguous().numpy().ravel(), weight.shape
     workers, last = workers_for(-(-rows // TILE), 2 * weight.numel()), _last
     if last and last[0].dtype == array.dtype and (last[0].shape[1], last[1].shape[1]) == weight.shape:
-        differs = np.zeros(workers, bool)
-        launch(_pack, _pack_together, workers, array, *last, differs)
-        if not differs.any():
+        differs = np.zeros(1, bool)
+        launch(_compare, workers, array, last[0], columns, differs)
+        if not differs[0]:
             return last
     _last = last = None  # frees its memory for the new tiles
     tiles = new_tiles(weight.dtype, rows, columns), new_tiles(weight.dtype, columns, rows)
-    launch(_pack, _pack_together, workers, array, *tiles, np.zeros(0, bool))
+    launch(_pack, workers, array, *tiles)
     _last = tiles if weight.numel() <= _REMEMBERED else None
     return tiles
 
 
 def new_tiles(dtype: torch.dtype, rows: int, columns: int) -> Any:
     """With zeros past the last column."""
-    tiles = aligned(dtype, -(-columns // TILE), rows, TILE)
+    tiles = empty(dtype, -(-columns // TILE), rows, TILE)
     tiles[-1, :, (columns - 1) % TILE + 1 :] = 0
     return tiles

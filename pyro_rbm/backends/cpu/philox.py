@@ -3,7 +3,7 @@
 from typing import Any
 
 from .launch import inline, inner
-from .simd import LANES, counters, fma, full_like, low_words, store
+from .simd import LANES, counters, fma, full_like, load, low_words, store
 
 GROUP = 4 * LANES  # the uniforms from one call
 _LOW = 0xFFFFFFFF
@@ -21,15 +21,12 @@ def philox(a: Any, b: Any, c: Any, d: Any, seed: int) -> Any:
 
 
 @inner
-def fill_uniform(out: Any, at: int, first: int, stop: int, seed: int, step: int) -> None:
+def fill_uniform(out: Any, first: int, stop: int, seed: int, step: int) -> None:
     """Write groups `first` to `stop` of this step's uniforms, which are multiples of 2^-32 plus 2^-33."""
     for group in range(first, stop):
-        position = counters(group * LANES)
-        words = philox(
-            position, position >> 32, full_like(position, step), full_like(position, step >> 32), seed
-        )
-        here = at + (group - first) * GROUP
-        store(out, here, fma(low_words(words[0], out), 2.0**-32, 2.0**-33))
-        store(out, here + LANES, fma(low_words(words[1], out), 2.0**-32, 2.0**-33))
-        store(out, here + 2 * LANES, fma(low_words(words[2], out), 2.0**-32, 2.0**-33))
-        store(out, here + 3 * LANES, fma(low_words(words[3], out), 2.0**-32, 2.0**-33))
+        place, at, like = counters(group * LANES), (group - first) * GROUP, load(out, 0)
+        a, b, c, d = philox(place, place >> 32, full_like(place, step), full_like(place, step >> 32), seed)
+        store(out, at, fma(low_words(like, a), 2.0**-32, 2.0**-33))
+        store(out, at + LANES, fma(low_words(like, b), 2.0**-32, 2.0**-33))
+        store(out, at + 2 * LANES, fma(low_words(like, c), 2.0**-32, 2.0**-33))
+        store(out, at + 3 * LANES, fma(low_words(like, d), 2.0**-32, 2.0**-33))

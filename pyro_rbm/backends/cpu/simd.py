@@ -7,15 +7,16 @@ into a C-contiguous array and check no bounds.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from .launch import inline
+from .launch import inline, inner
 
 LANES = 16
 
@@ -34,14 +35,21 @@ class _VectorModel(models.PrimitiveModel):
         )
 
 
-def _splat(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
+def _integers(values: Iterable[int], bits: int = 32) -> Any:
+    numbers = list(values)
+    return ir.VectorType(ir.IntType(bits), len(numbers))(numbers)
+
+
+def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, _integers([0] * lanes))
+
+
+def _broadcast(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
     if isinstance(given, Vector):
         return value
-    empty = context.get_value_type(vector)(ir.Undefined)
-    first = builder.insert_element(
-        empty, context.cast(builder, value, given, vector.dtype), ir.IntType(32)(0)
-    )
-    return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), vector.lanes)(None))
+    return _splat(builder, context.cast(builder, value, given, vector.dtype), vector.lanes)
 
 
 def _constant(like: Any, value: float) -> Any:
@@ -67,7 +75,7 @@ def _operator(function: Any, emit: Callable[[Any, bool, Any, Any], Any], compare
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector, given = signature.args
-        right = _splat(context, builder, arguments[1], given, vector)
+        right = _broadcast(context, builder, arguments[1], given, vector)
         return emit(builder, isinstance(vector.dtype, types.Float), arguments[0], right)
 
     for right in (Vector, types.Number):
@@ -86,89 +94,22 @@ _operator(operator.gt, lambda b, real, x, y: b.fcmp_ordered(">", x, y), compares
 _operator(operator.eq, lambda b, real, x, y: b.fcmp_ordered("==", x, y), compares=True)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, vector: Vector) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), context.get_value_type(vector).as_pointer())
+def _intrinsic(result: Callable[..., Any], emit: Callable[..., Any], broadcast: bool = False) -> Any:
+    """Make `emit(builder, *values)`, which writes LLVM code, a function that kernels can call.
 
-
-def _loader(lanes: int) -> Any:
-    @intrinsic
-    def load(typing, array, index):  # type: ignore[no-untyped-def]
-        vector = Vector(array.dtype, lanes)
-
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.load(_address(context, builder, array, *arguments, vector=vector), align=1)  # type: ignore[misc]
-
-        return vector(array, types.intp), emit
-
-    return load
-
-
-load, load_wide = _loader(LANES), _loader(4 * LANES)
-
-
-@inline
-def parameter(parameters: Any, k: int) -> Any:
-    """A vector from row k of a table. `parameters` is (array, the vector's index in row 0, the rows' stride)."""
-    return load(parameters[0], parameters[1] + k * parameters[2])
-
-
-@intrinsic
-def store(typing, array, index, vector):  # type: ignore[no-untyped-def]
-    """Write a vector, converted to the array's type."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored, value = Vector(array.dtype, vector.lanes), arguments[2]
-        kind = context.get_value_type(stored)
-        if isinstance(array.dtype, types.Integer):
-            value = builder.trunc(builder.fptosi(value, ir.VectorType(ir.IntType(32), vector.lanes)), kind)
-        builder.store(value, _address(context, builder, array, arguments[0], arguments[1], stored), align=1)
-
-    return types.void(array, types.intp, vector), emit
-
-
-@intrinsic
-def transpose_square(typing, source, at, stride, target, to, step):  # type: ignore[no-untyped-def]
-    """Transpose LANES × LANES numbers, in rows `stride` apart from `source[at]`, to rows `step` apart."""
-    vector = Vector(source.dtype, LANES)
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def rows(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
-            places = (builder.add(first, builder.mul(apart, apart.type(i))) for i in range(LANES))
-            return [_address(context, builder, kind, array, place, vector) for place in places]
-
-        half, square = LANES // 2, [builder.load(row, align=1) for row in rows(source, *arguments[:3])]
-        zips = [
-            ir.VectorType(ir.IntType(32), LANES)([start + i // 2 + i % 2 * LANES for i in range(LANES)])
-            for start in (0, half)
-        ]
-        # Each round of interleaving rotates the bits of (row, column).
-        for _ in range(LANES.bit_length() - 1):
-            square = [
-                builder.shuffle_vector(square[i], square[i + half], picks)
-                for i in range(half)
-                for picks in zips
-            ]
-        for value, row in zip(square, rows(target, *arguments[3:])):
-            builder.store(value, row, align=1)
-
-    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
-
-
-def _lanewise(emit: Callable[..., Any]) -> Any:
-    """An intrinsic that takes one to three vectors or scalars, and has the type of the first vector."""
+    `result` gives its numba type from the types of up to three arguments. With `broadcast`, a scalar argument
+    becomes a vector of that type.
+    """
 
     def define(*given: Any) -> Any:
-        vector = next(kind for kind in given if isinstance(kind, Vector) and kind.dtype != types.boolean)
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            if broadcast:
+                values = [_broadcast(context, builder, x, t, result(*given)) for x, t in zip(values, given)]
+            return emit(builder, *values)
 
-        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return emit(
-                builder, *(_splat(context, builder, *pair, vector=vector) for pair in zip(arguments, given))
-            )
+        return result(*given)(*given), lower
 
-        return vector(*given), lower
-
-    typers = (
+    typers = (  # numba counts the arguments in the signature
         lambda typing, x: define(x),
         lambda typing, x, y: define(x, y),
         lambda typing, x, y, z: define(x, y, z),
@@ -176,102 +117,177 @@ def _lanewise(emit: Callable[..., Any]) -> Any:
     return intrinsic(typers[emit.__code__.co_argcount - 2])
 
 
+def _first_vector(*given: Any) -> Vector:
+    return next(kind for kind in given if isinstance(kind, Vector) and kind.dtype != types.boolean)
+
+
+def _lanewise(emit: Callable[..., Any]) -> Any:
+    return _intrinsic(_first_vector, emit, broadcast=True)
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        while half := x.type.count // 2:
+            halves = (builder.shuffle_vector(x, x, _integers(range(i, i + half))) for i in (0, half))
+            x = combine(builder, *halves)
+        return builder.extract_element(x, ir.IntType(32)(0))
+
+    return _intrinsic(lambda vector: vector.dtype, emit)
+
+
+def _larger(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+def _nonzero_bits(builder: Any, x: Any) -> Any:
+    """An integer whose bit i says that lane i is not zero."""
+    mask = builder.fcmp_unordered("!=", x, _constant(x, 0))
+    return builder.zext(builder.bitcast(mask, ir.IntType(x.type.count)), ir.IntType(64))
+
+
+def _counters(builder: Any, first: Any) -> Any:
+    """The 64-bit integers from `first` on."""
+    return builder.add(_splat(builder, first, LANES), _integers(range(LANES), 64))
+
+
 full_like = _lanewise(lambda b, like, value: value)
 select = _lanewise(lambda b, mask, yes, no: b.select(mask, yes, no))
 fma = _lanewise(lambda b, x, y, z: _call(b, "fmuladd", x, y, z))
 absolute = _lanewise(lambda b, x: _call(b, "fabs", x))
 sqrt = _lanewise(lambda b, x: _call(b, "sqrt", x))
-maximum = _lanewise(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+maximum = _lanewise(_larger)
 lane_numbers = _lanewise(lambda b, like: like.type(list(range(like.type.count))))
-
-
-def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
-    @intrinsic
-    def reduce(typing, vector):  # type: ignore[no-untyped-def]
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            value = arguments[0]
-            while (half := value.type.count // 2) > 0:
-                picks = (ir.VectorType(ir.IntType(32), half)(list(range(i, i + half))) for i in (0, half))
-                value = combine(builder, *(builder.shuffle_vector(value, value, pick) for pick in picks))
-            return builder.extract_element(value, ir.IntType(32)(0))
-
-        return vector.dtype(vector), emit
-
-    return reduce
-
-
 total = _reduction(lambda b, x, y: b.fadd(x, y))
-largest = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+largest = _reduction(_larger)
+nonzero_bits = _intrinsic(lambda x: types.int64, _nonzero_bits)
+nonzeros = _intrinsic(lambda x: types.int64, lambda b, x: b.ctpop(_nonzero_bits(b, x)))
+lowest_bit = _intrinsic(lambda bits: bits, lambda b, bits: b.cttz(bits, cgutils.true_bit))
+counters = _intrinsic(lambda first: Vector(types.uint64, LANES), _counters)
 
 
-@intrinsic
-def lookup(typing, table, index):  # type: ignore[no-untyped-def]
+@_lanewise
+def low_words(builder: Any, like: Any, words: Any) -> Any:
+    """The low 32 bits of each lane of `words`, as numbers of the first vector's type."""
+    return builder.uitofp(builder.trunc(words, ir.VectorType(ir.IntType(32), LANES)), like.type)
+
+
+@_lanewise
+def lookup(builder: Any, table: Any, index: Any) -> Any:
     """The lanes of `table` that `index` names. LLVM turns this into one permutation."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        result = arguments[0]
-        for lane in map(ir.IntType(32), range(table.lanes)):
-            chosen = builder.extract_element(arguments[0], builder.extract_element(arguments[1], lane))
-            result = builder.insert_element(result, chosen, lane)
-        return result
-
-    return table(table, index), emit
+    result = table
+    for lane in map(ir.IntType(32), range(LANES)):
+        chosen = builder.extract_element(table, builder.extract_element(index, lane))
+        result = builder.insert_element(result, chosen, lane)
+    return result
 
 
-@intrinsic
-def nonzero_bits(typing, vector):  # type: ignore[no-untyped-def]
-    """An integer whose bit i says that lane i is not zero."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        mask = builder.fcmp_unordered("!=", arguments[0], _constant(arguments[0], 0))
-        return builder.zext(builder.bitcast(mask, ir.IntType(vector.lanes)), ir.IntType(64))
-
-    return types.int64(vector), emit
+# Memory
 
 
-@intrinsic
-def count_bits(typing, bits):  # type: ignore[no-untyped-def]
-    return bits(bits), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: int) -> Any:
+    data, vector = context.make_array(kind)(context, builder, array).data, Vector(kind.dtype, lanes)
+    return builder.bitcast(builder.gep(data, [index]), context.get_value_type(vector).as_pointer())
 
 
-@intrinsic
-def lowest_bit(typing, bits):  # type: ignore[no-untyped-def]
-    return bits(bits), lambda context, builder, signature, arguments: builder.cttz(
-        arguments[0], cgutils.true_bit
-    )
+def _loader(lanes: int) -> Any:
+    @intrinsic
+    def load(typing, array, index):  # type: ignore[no-untyped-def]
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.load(_address(context, builder, array, values[0], values[1], lanes), align=1)
+
+        return Vector(array.dtype, lanes)(array, types.intp), emit
+
+    return load
+
+
+load, load_wide = _loader(LANES), _loader(4 * LANES)
 
 
 @intrinsic
-def counters(typing, first):  # type: ignore[no-untyped-def]
-    """The 64-bit integers from `first` on."""
-    vector = Vector(types.uint64, LANES)
+def store(typing, array, index, vector):  # type: ignore[no-untyped-def]
+    """Write a vector, converted to the array's type."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = _splat(context, builder, arguments[0], first, vector)
-        return builder.add(start, start.type(list(range(LANES))))
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, kind = values[2], context.get_value_type(Vector(array.dtype, vector.lanes))
+        if isinstance(array.dtype, types.Integer):
+            x = builder.trunc(builder.fptosi(x, ir.VectorType(ir.IntType(32), vector.lanes)), kind)
+        builder.store(x, _address(context, builder, array, values[0], values[1], vector.lanes), align=1)
 
-    return vector(first), emit
+    return types.void(array, types.intp, vector), emit
 
 
 @intrinsic
-def low_words(typing, words, array):  # type: ignore[no-untyped-def]
-    """The low 32 bits of each lane, as numbers of the array's type."""
-    vector = Vector(array.dtype, words.lanes)
+def _transpose_square(typing, source, at, stride, target, to, step):  # type: ignore[no-untyped-def]
+    """Transpose LANES × LANES numbers, in rows `stride` apart from `source[at]`, to rows `step` apart."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        low = builder.trunc(arguments[0], ir.VectorType(ir.IntType(32), words.lanes))
-        return builder.uitofp(low, context.get_value_type(vector))
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def rows(kind: Any, array: Any, first: Any, apart: Any) -> list[Any]:
+            places = (builder.add(first, builder.mul(apart, apart.type(i))) for i in range(LANES))
+            return [_address(context, builder, kind, array, place, LANES) for place in places]
 
-    return vector(words, array), emit
+        half, square = LANES // 2, [builder.load(row, align=1) for row in rows(source, *values[:3])]
+        zips = [_integers(start + i // 2 + i % 2 * LANES for i in range(LANES)) for start in (0, half)]
+        for _ in range(
+            LANES.bit_length() - 1
+        ):  # each round of interleaving rotates the bits of (row, column)
+            pairs = zip(square[:half], square[half:])
+            square = [builder.shuffle_vector(x, y, picks) for x, y in pairs for picks in zips]
+        for x, row in zip(square, rows(target, *values[3:])):
+            builder.store(x, row, align=1)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
+
+
+@inner
+def transpose(source: Any, left: int, target: Any, rows: int, columns: int) -> None:
+    """`target[:columns, :rows] = source[:rows, left : left + columns].T`"""
+    stride, step = source.shape[1], target.shape[1]
+    if min(rows, columns) < LANES:
+        for i in range(rows):
+            for j in range(columns):
+                target.flat[j * step + i] = source.flat[i * stride + left + j]
+        return
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            i, j = (
+                min(row, rows - LANES),
+                min(column, columns - LANES),
+            )  # the last squares overlap earlier ones
+            _transpose_square(source, i * stride + left + j, stride, target, j * step + i, step)
+
+
+@inline
+def copy(source: Any, target: Any, count: int) -> None:
+    """`target[:count] = source[:count]`"""
+    whole = count - count % LANES
+    for j in range(0, whole, LANES):
+        store(target, j, load(source, j))
+    for j in range(np.uintp(whole), np.uintp(count)):
+        target[j] = source[j]
+
+
+@inline
+def dot(left: Any, right: Any) -> float:
+    """Of two rows of whole vectors."""
+    even = odd = full_like(load(left, 0), 0)
+    for j in range(0, len(left), LANES):
+        even, odd = odd, fma(load(left, j), load(right, j), even)
+    return total(even + odd)
+
+
+@inline
+def parameter(parameters: Any, k: int) -> Any:
+    """A vector of the k-th parameter. `parameters` is a table with a row for each, and the vector's column."""
+    return load(parameters[0][k], parameters[1])
 
 
 # Elementary functions, by Taylor series that are cut off at the rounding error of the vector's type.
 
 
-def _layout(x: Any) -> tuple[Any, int, int]:
-    """The integer vector type of the same size, the mantissa's bits, and the exponent's bias."""
-    bits, mantissa, bias = (64, 52, 1023) if isinstance(x.type.element, ir.DoubleType) else (32, 23, 127)
-    return ir.VectorType(ir.IntType(bits), x.type.count), mantissa, bias
+def _layout(x: Any) -> tuple[Any, int]:
+    """The integer vector type of the same size, and the mantissa's bits."""
+    bits, mantissa = (64, 52) if isinstance(x.type.element, ir.DoubleType) else (32, 23)
+    return ir.VectorType(ir.IntType(bits), x.type.count), mantissa
 
 
 def _series(builder: Any, x: Any, term: Callable[[int], float], lengths: Sequence[int]) -> Any:
@@ -285,7 +301,7 @@ def _series(builder: Any, x: Any, term: Callable[[int], float], lengths: Sequenc
 @_lanewise
 def exp2(builder: Any, x: Any) -> Any:
     """2 ** x, for |x| up to 120."""
-    integers, mantissa, _ = _layout(x)
+    integers, mantissa = _layout(x)
     rounder = _constant(x, 1.5 * 2.0**mantissa)  # adding it leaves the nearest integer in the low bits
     shifted = builder.fadd(x, rounder)
     rest = builder.fsub(x, builder.fsub(shifted, rounder))
@@ -298,7 +314,7 @@ def exp2(builder: Any, x: Any) -> Any:
 @_lanewise
 def log(builder: Any, x: Any) -> Any:
     """The logarithm of a positive, normal number."""
-    integers, mantissa, _ = _layout(x)
+    integers, mantissa = _layout(x)
     bits = builder.bitcast(x, integers)
     shift = _constant(bits, mantissa)
     exponent = builder.ashr(builder.sub(bits, builder.bitcast(_constant(x, math.sqrt(0.5)), integers)), shift)

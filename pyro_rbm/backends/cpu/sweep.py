@@ -8,19 +8,18 @@ bounds the rounding error however long it runs. Each choice depends on the chain
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from . import families, lanes
 from .families import BERNOULLI, CATEGORICAL, TWO_UNIFORMS, bernoulli, categorical, has
-from .launch import inline, inner, kernel, team
+from .launch import Worker, inline, inner, kernel, own, share, view
 from .philox import GROUP, fill_uniform
-from .products import ADD, COUNT, blocks, dot, is_dense, list_terms, multiply, multiply_afresh, transpose
-from .simd import LANES, count_bits, fma, load, nonzero_bits, select, store
+from .products import blocks, choose_terms, multiply, multiply_afresh, own_lists
+from .simd import LANES, copy, dot, fma, load, nonzeros, select, store, transpose
 
 _REFRESH = 128  # sweeps: fewer would leave less rounding error, and cost more whole products
 _NOISE = 32 * GROUP  # uniforms drawn ahead, which stay in the first-level cache
-# The rows of a `setting`: the BASE field, 1 where a unit is FREE to change, and the parameters from NATURAL on.
+# The rows of `coefficients`: the BASE field, 1 where a unit is FREE to change, and the parameters from NATURAL on.
 BASE, FREE, NATURAL = range(3)
 ENERGY, FREE_ENERGY, SLOPE, PROBES = range(4)  # the columns of `Stretch.series`
 
@@ -30,7 +29,7 @@ class LayerArrays(NamedTuple):
 
     state: Any  # (chains, padded) the statistic
     field: Any  # (chains, padded) from the other layer
-    setting: Any  # (1 or chains, NATURAL + parameters, padded)
+    coefficients: Any  # (1 or chains, NATURAL + parameters, padded)
     weight: Any  # the tiles that turn this layer's state into the other's field
     kinds: Any  # these three are a `RowFamilies`
     spans: Any
@@ -44,8 +43,6 @@ class LayerArrays(NamedTuple):
 class Stretch(NamedTuple):
     """The sweeps of one launch, and what it records."""
 
-    start: int  # the first chain, a multiple of LANES
-    stop: int
     seed: int
     step: int  # sweeps made so far
     sweeps: int
@@ -56,188 +53,143 @@ class Stretch(NamedTuple):
     slope: bool
 
 
-def scratch_size(width: int, in_lanes: bool) -> int:
-    """One worker's scratch space: four rows, then the uniforms; or six rows of vectors."""
-    if in_lanes:
-        return 6 * LANES * width + LANES
-    return 4 * (width + LANES) + 2 * width + 2 * GROUP + _NOISE
+def scratch_shape(width: int, in_lanes: bool) -> tuple[int, int]:
+    """One worker's scratch space: the vectors of `_in_lanes`, or the five rows of `_redraw`."""
+    return (6 * width + 1, LANES) if in_lanes else (5, 2 * width + 2 * GROUP + _NOISE + LANES)
+
+
+@view
+def _entry(array: Any, index: int) -> Any:
+    """`array[index]`, where a length of one stands for any length."""
+    return array[index if len(array) > 1 else 0]
 
 
 @inline
-def _setting_at(side: Any, chain: int) -> int:
-    return chain * side.setting.shape[1] * side.state.shape[1] if len(side.setting) > 1 else 0
+def _logits(table: Any, field: Any, j: int, beta: Any) -> Any:
+    return fma(load(field, j), beta, fma(load(table[BASE], j), 1 - beta, load(table[NATURAL], j)))
 
 
 @inline
-def _logits(side: Any, chain: int, j: int, beta: Any) -> Any:
-    width, at = side.state.shape[1], _setting_at(side, chain) + j
-    rest = fma(load(side.setting, at + BASE * width), 1 - beta, load(side.setting, at + NATURAL * width))
-    return fma(load(side.field, chain * width + j), beta, rest)
-
-
-@inner
-def _redraw(
-    side: Any, run: Any, sweep: int, half: int, first: int, count: int, row: Any, plan: Any, worker: int
-) -> None:
-    """Draw this layer for a block of chains, and plan the update of the other layer's fields."""
-    state, present, length = side.state, side.present, side.weight.shape[1]
-    width = state.shape[1]
-    part = width + LANES  # of the scratch row
-    change, logits, weights, one_hot, noise = 0, part, 2 * part, 3 * part, 4 * part
+def _redraw(layer: Any, run: Any, sweep: int, half: int, chains: Any, scratch: Any, terms: Any) -> None:
+    """Draw this layer for `chains`, a start and a stop, and choose the terms that update the other layer's fields."""
+    present, width = layer.present, layer.state.shape[1]
+    change, logits, weights, one_hot, noise = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
     needed = 2 * width if present & TWO_UNIFORMS else width
     age, drawn_from, drawn_to = run.step + sweep, 0, 0
     refresh = age % _REFRESH == 0 and (age > 0 or half == 0)  # the hidden layer's fields start fresh
-    betas = run.betas[sweep if len(run.betas) > 1 else 0]
 
-    for chain in range(first, first + count):
+    for chain in range(*chains):
         if (chain + 1) * needed > drawn_to * GROUP:
-            drawn_from = chain * needed // GROUP
-            drawn_to = (
-                min(chain * needed + max(needed, _NOISE), (first + count) * needed) + GROUP - 1
-            ) // GROUP
-            fill_uniform(row, noise, drawn_from, drawn_to, run.seed, 2 * (run.step + sweep) + half)
-        uniforms = noise + chain * needed - drawn_from * GROUP
-        beta, at = betas[chain if len(betas) > 1 else 0], _setting_at(side, chain)
+            ahead = min(chain * needed + max(needed, _NOISE), chains[1] * needed)
+            drawn_from, drawn_to = chain * needed // GROUP, (ahead + GROUP - 1) // GROUP
+            fill_uniform(noise, drawn_from, drawn_to, run.seed, 2 * age + half)
+        uniforms, beta = noise[chain * needed - drawn_from * GROUP :], _entry(_entry(run.betas, sweep), chain)
+        state, field, table = layer.state[chain], layer.field[chain], _entry(layer.coefficients, chain)
 
         if has(present, CATEGORICAL):
             for j in range(0, width, LANES):
-                store(row, logits + j, _logits(side, chain, j, beta))
-            categorical.draw_one_hot(side.spans, row, logits, uniforms, weights, one_hot)
+                store(logits, j, _logits(table, field, j, beta))
+            categorical.draw_one_hot(layer.spans, logits, uniforms, weights, one_hot)
         changed = active = 0
         for j in range(0, width, LANES):
-            x, old = _logits(side, chain, j, beta), load(state, chain * width + j)
-            parameters = side.setting, at + NATURAL * width + j, width
-            arguments = x, load(row, uniforms + j), load(row, uniforms + width + j), parameters
+            x, old = _logits(table, field, j, beta), load(state, j)
+            arguments = x, load(uniforms, j), load(uniforms, width + j), (table[NATURAL:], j)
             if present == 1 << BERNOULLI:  # the commonest layer is spared the tests for other families
                 new = bernoulli.draw(*arguments)
             else:
-                new = families.draw(present, load(side.kinds, j), load(row, one_hot + j), arguments)
-            new = select(load(side.setting, at + FREE * width + j) > 0.0, new, old)
-            store(state, chain * width + j, new)
-            store(row, change + j, new - old)
-            changed += count_bits(nonzero_bits(new - old))
-            active += count_bits(nonzero_bits(new))
+                new = families.draw(present, load(layer.kinds, j), load(one_hot, j), arguments)
+            new = select(load(table[FREE], j) > 0.0, new, old)
+            store(state, j, new)
+            store(change, j, new - old)
+            changed, active = changed + nonzeros(new - old), active + nonzeros(new)
 
-        i, adds = chain - first, changed < active and not refresh
-        plan.rows[worker, i, COUNT], plan.rows[worker, i, ADD] = -1, adds
-        if is_dense(changed if adds else active, length):
-            continue
-        if adds:
-            list_terms(plan, worker, i, row, change, width)
-        else:
-            list_terms(plan, worker, i, state, chain * width, width)
+        add = changed < active and not refresh
+        values, count = (change[:width], changed) if add else (state, active)
+        choose_terms(terms, chain - chains[0], values, count, layer.weight.shape[1], add)
 
 
 @inline
-def _energy(side: Any, chain: int) -> float:
-    width = side.state.shape[1]
-    at = _setting_at(side, chain) + NATURAL * width
-    return families.energy(side, side.setting, at, side.state, chain * width)
-
-
-@inline
-def _keep(state: Any, chain: int, kept: Any, draw: int) -> None:
-    width = kept.shape[2]
-    at, whole = (chain * kept.shape[1] + draw) * width, width - width % LANES
-    for j in range(0, whole, LANES):
-        store(kept, at + j, load(state, chain * state.shape[1] + j))
-    for j in range(whole, width):
-        kept[chain, draw, j] = state[chain, j]
-
-
-@inner
-def _record_side(side: Any, run: Any, first: int, count: int, draw: int, column: int) -> None:
-    width = side.state.shape[1]
-    for chain in range(first, first + count):
-        if side.kept_bytes.size:
-            _keep(side.state, chain, side.kept_bytes, draw)
-        if side.kept_reals.size:
-            _keep(side.state, chain, side.kept_reals, draw)
-        for probe in range(len(side.probes)):
-            run.series[chain, draw, column + probe] = dot(
-                side.state, chain * width, side.probes, probe * width, width
-            )
+def _record_layer(layer: Any, run: Any, chains: Any, draw: int, column: int) -> None:
+    for chain in range(*chains):
+        state = layer.state[chain]
+        if layer.kept_bytes.size:
+            copy(state, layer.kept_bytes[chain, draw], layer.kept_bytes.shape[2])
+        if layer.kept_reals.size:
+            copy(state, layer.kept_reals[chain, draw], layer.kept_reals.shape[2])
+        for probe in range(len(layer.probes)):
+            run.series[chain, draw, column + probe] = dot(state, layer.probes[probe])
         if run.slope:
-            base = _setting_at(side, chain) + BASE * width
-            run.series[chain, draw, SLOPE] -= dot(side.state, chain * width, side.setting, base, width)
+            run.series[chain, draw, SLOPE] -= dot(state, _entry(layer.coefficients, chain)[BASE])
 
 
 @inner
-def _record(visible: Any, hidden: Any, run: Any, first: int, count: int, draw: int, row: Any) -> None:
-    width = hidden.state.shape[1]
-    for chain in range(first, first + count if run.energies or run.slope else first):
-        coupling = dot(hidden.state, chain * width, hidden.field, chain * width, width)
-        run.series[chain, draw, SLOPE] = coupling
-        if run.energies:
-            own, at = _energy(visible, chain), _setting_at(hidden, chain) + NATURAL * width
-            summed_out = families.log_normalizer(hidden, hidden.setting, at, hidden.field, chain * width, row)
-            run.series[chain, draw, ENERGY] = own + _energy(hidden, chain) - coupling
-            run.series[chain, draw, FREE_ENERGY] = own - summed_out
-    _record_side(visible, run, first, count, draw, PROBES)
-    _record_side(hidden, run, first, count, draw, PROBES + len(visible.probes))
+def _record(visible: Any, hidden: Any, run: Any, chains: Any, draw: int, scratch: Any) -> None:
+    if run.energies or run.slope:
+        for chain in range(*chains):
+            h, field, out = hidden.state[chain], hidden.field[chain], run.series[chain, draw]
+            out[SLOPE] = coupling = dot(h, field)
+            if run.energies:
+                of_v, of_h = _entry(visible.coefficients, chain), _entry(hidden.coefficients, chain)
+                e_v = families.energy(visible, of_v[NATURAL:], visible.state[chain])
+                out[ENERGY] = e_v + families.energy(hidden, of_h[NATURAL:], h) - coupling
+                out[FREE_ENERGY] = e_v - families.log_normalizer(hidden, of_h[NATURAL:], field, scratch)
+    _record_layer(visible, run, chains, draw, PROBES)
+    _record_layer(hidden, run, chains, draw, PROBES + len(visible.probes))
 
 
 @inner
-def _in_rows(
-    visible: Any, hidden: Any, run: Any, first: int, count: int, row: Any, plan: Any, worker: int
-) -> None:
+def _in_rows(visible: Any, hidden: Any, run: Any, chains: Any, scratch: Any, terms: Any) -> None:
+    block = slice(chains[0], chains[1])
     for sweep in range(run.sweeps):
         for half in range(2):
-            side, other = (visible, hidden) if half else (hidden, visible)
-            _redraw(side, run, sweep, half, first, count, row, plan, worker)
-            multiply(plan, worker, side.state, first, count, side.weight, other.field, first)
-        if run.every and (sweep + 1) % run.every == 0:
-            _record(visible, hidden, run, first, count, sweep // run.every, row)
+            layer, other = (visible, hidden) if half else (hidden, visible)
+            _redraw(layer, run, sweep, half, chains, scratch, terms)
+            multiply(terms, layer.state[block], layer.weight, other.field[block])
+        if run.series.size and (sweep + 1) % run.every == 0:
+            _record(visible, hidden, run, chains, sweep // run.every, scratch)
 
 
 @inner
-def _in_lanes(visible: Any, hidden: Any, run: Any, first: int, count: int, row: Any) -> None:
+def _in_lanes(visible: Any, hidden: Any, run: Any, chains: Any, scratch: Any) -> None:
     """As `_in_rows`, for up to LANES chains, which are transposed back only to be recorded and at the end."""
-    size, width_v, width_h = len(row) // (6 * LANES) * LANES, visible.state.shape[1], hidden.state.shape[1]
-    noise, numbers, field_v, field_h = 0, size, 2 * size, 3 * size
-    state_v, state_h, beta = 4 * size, 5 * size, 6 * size
-    quads_v, quads_h = visible.table.shape[1], hidden.table.shape[1]
-    transpose(hidden.field, first * width_h, width_h, row, field_h, LANES, count, width_h)
+    first, count, size = chains[0], chains[1] - chains[0], len(scratch) // 6
+    noise, numbers, beta = scratch, scratch[size:].view(np.int32), scratch[6 * size]
+    v, field_v = scratch[2 * size :], scratch[3 * size :]
+    h, field_h = scratch[4 * size :], scratch[5 * size :]
+    transpose(hidden.field[first:], 0, field_h, count, hidden.field.shape[1])
     for sweep in range(run.sweeps):
         if sweep < len(run.betas):
-            for lane in range(count):
-                row[beta + lane] = run.betas[sweep, first + lane if run.betas.shape[1] > 1 else 0]
-        step, betas = 2 * (run.step + sweep), load(row, beta)
-        key = first // LANES * quads_h, run.seed, step
-        lanes.draw(hidden.setting[0], quads_h, row, field_h, state_h, numbers, noise, betas, key)
-        lanes.propagate(hidden.table, row, numbers, field_v)
-        key = first // LANES * quads_v, run.seed, step + 1
-        lanes.draw(visible.setting[0], quads_v, row, field_v, state_v, numbers, noise, betas, key)
-        lanes.propagate(visible.table, row, numbers, field_h)
-        recorded = run.every and (sweep + 1) % run.every == 0
+            for chain in range(*chains):
+                beta[chain - first] = _entry(run.betas[sweep], chain)
+        for half in range(2):
+            layer, state = (visible, v) if half else (hidden, h)
+            field, other_field = (field_v, field_h) if half else (field_h, field_v)
+            key = first // LANES, run.seed, 2 * (run.step + sweep) + half
+            lanes.draw(layer, field, state, numbers, noise, load(beta, 0), key)
+            lanes.propagate(layer.table, numbers, other_field)
+        recorded = run.series.size and (sweep + 1) % run.every == 0
         if recorded or sweep + 1 == run.sweeps:
-            transpose(row, state_v, LANES, visible.state, first * width_v, width_v, width_v, count)
-            transpose(row, state_h, LANES, hidden.state, first * width_h, width_h, width_h, count)
-            transpose(row, field_h, LANES, hidden.field, first * width_h, width_h, width_h, count)
+            transpose(v, 0, visible.state[first:], visible.state.shape[1], count)
+            transpose(h, 0, hidden.state[first:], hidden.state.shape[1], count)
+            transpose(field_h, 0, hidden.field[first:], hidden.field.shape[1], count)
         if recorded:
-            _record(visible, hidden, run, first, count, sweep // run.every, row)
+            _record(visible, hidden, run, chains, sweep // run.every, scratch)
 
 
 @kernel
-def advance(worker: int, workers: int, visible: Any, hidden: Any, run: Any, scratch: Any, plan: Any) -> None:
-    """Run this worker's share of the chains through a stretch of sweeps."""
-    chains = run.stop - run.start
-    start, stop, step = blocks(worker, workers, chains)
+def advance(
+    worker: Worker, visible: Any, hidden: Any, run: Any, offset: int, count: int, scratch: Any, lists: Any
+) -> None:
+    """Run this worker's share of `count` chains through a stretch. They start at `offset`, a multiple of LANES."""
+    (start, stop, step), terms = blocks(worker, count), own_lists(lists, worker)
     if visible.table.size:
-        vectors, step = (chains + LANES - 1) // LANES, LANES
-        start = vectors * worker // workers * LANES
-        stop = min(vectors * (worker + 1) // workers * LANES, chains)
-    for first in range(run.start + start, run.start + stop, step):
-        count = min(step, run.start + stop - first)
+        start, stop = share(worker, (count + LANES - 1) // LANES)
+        start, stop, step = start * LANES, min(stop * LANES, count), LANES
+    for first in range(offset + start, offset + stop, step):
+        last = min(first + step, offset + stop)
         if run.step == 0:
-            multiply_afresh(plan, worker, visible.state, first, count, visible.weight, hidden.field, first)
+            multiply_afresh(terms, visible.state[first:last], visible.weight, hidden.field[first:last])
         if visible.table.size:
-            _in_lanes(visible, hidden, run, first, count, scratch[worker])
+            _in_lanes(visible, hidden, run, (first, last), own(scratch, worker))
         else:
-            _in_rows(visible, hidden, run, first, count, scratch[worker], plan, worker)
-
-
-@team
-def advance_together(workers: int, visible: Any, hidden: Any, run: Any, scratch: Any, plan: Any) -> None:
-    for worker in numba.prange(workers):
-        advance(np.intp(worker), workers, visible, hidden, run, scratch, plan)
+            _in_rows(visible, hidden, run, (first, last), own(scratch, worker), terms)

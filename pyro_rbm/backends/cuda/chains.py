@@ -1,16 +1,15 @@
 """Chains on a CUDA device. Nothing here waits for the device, so all of it can run inside a graph capture."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 from triton.language import constexpr
 
-from ...core.block_gibbs import NO_CLAMP, Base, Clamp
 from ...core.machine import Machine
 from ...core.weights import Dense
-from ..base import Chains, Record
+from ..base import NOTHING, Chains, Record
 from ..reference import observe
 from ..units import missing_kernel
 from . import tiled, tiles
@@ -25,7 +24,6 @@ _INTERPRETED = not isinstance(tiled.half_sweep, triton.JITFunction)
 _TAPED = 2**24  # numbers recorded in one stretch: more would take more memory, and fewer copies
 _LONGEST = 2**12  # sweeps in one stretch: a display's watchdog ends long kernels
 _BUFFERS_KEPT = 4  # with their graphs, for runs that take turns
-NOTHING = Record()
 
 
 class _Needs(NamedTuple):
@@ -61,25 +59,21 @@ class TritonChains(Chains):
             return f"it runs on CUDA devices, and the model is on {weight.device}"
         return missing_kernel(machine, FAMILIES, (Dense,))
 
-    def __init__(
-        self,
-        machine: Machine,
-        v: Tensor,
-        h: Tensor | None = None,
-        clamp: Clamp = NO_CLAMP,
-        base: Base | None = None,
-        tiled_for: int | None = None,
-    ) -> None:
-        super().__init__(machine, v, h, clamp, base)
-        base_v, base_h = base or (None, None)
+    def __init__(self, *arguments: Any, tiled_for: int | None = None, **options: Any) -> None:
+        self._tiled_for = tiled_for
+        super().__init__(*arguments, **options)
+
+    def _place(self, v: Tensor, h: Tensor | None) -> None:
+        machine, clamp, (base_v, base_h) = self.machine, self.clamp, self.base or (None, None)
         self.moved = False  # whether a sweep has been made
         self._kept_buffers: dict[_Needs, Buffers] = {}
         self.clock = machine.weight.new_zeros(3, dtype=torch.int64)
         self.clock[:1].random_()
         with torch.cuda.device_of(self.clock):  # Triton launches on the current device
-            self._visible = DeviceLayer(machine.visible, self.count, v, clamp.visible, base_v)
-            self._hidden = DeviceLayer(machine.hidden, self.count, h, clamp.hidden, base_h)
-            self.engine = engine(self._visible, self._hidden, packed(machine.weight), tiled_for or self.count)
+            visible = DeviceLayer(machine.visible, self.count, v, clamp.visible, base_v)
+            hidden = DeviceLayer(machine.hidden, self.count, h, clamp.hidden, base_h)
+            self.engine = engine(visible, hidden, packed(machine.weight), self._tiled_for or self.count)
+        self.layers = visible, hidden
 
     def _longest(self, record: Record | None) -> int:
         longest = min(super()._longest(record), _LONGEST)
@@ -88,7 +82,7 @@ class TritonChains(Chains):
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
         if not sweeps:
             return {}
-        record = record if record and record.every <= sweeps else NOTHING
+        record = record or NOTHING
         needs = self._needs(sweeps, betas, record)
         buffers = self._buffers(needs)
         with torch.cuda.device_of(self.clock):
@@ -97,21 +91,19 @@ class TritonChains(Chains):
             if self.moved and (needs.draws or buffers.schedule.per_sweep):
                 self.clock[2:].zero_()
             self.engine.advance(buffers, sweeps)
-            self._leave_start()
             seen = self._observe(buffers, sweeps // needs.every, record)
+        self.moved = True
+        for layer in self.layers:
+            if layer.clamp is None:
+                layer.start = None
         return {name: value.transpose(0, 1).contiguous() for name, value in seen.items()}
 
     def state(self) -> tuple[Tensor, Tensor]:
-        if self.moved:
-            return self._visible.values(self._visible.state), self._hidden.values(self._hidden.state)
-        v, h = (
-            self.machine.weight.new_zeros(self.count, side.layer.size) if side.start is None else side.start
-            for side in (self._visible, self._hidden)
-        )
+        v, h = (layer.values(layer.state) if self.moved else layer.start_or_zeros() for layer in self.layers)
         return v, h
 
     def hidden_field(self) -> Tensor:
-        visible, hidden = self._visible, self._hidden
+        visible, hidden = self.layers
         field = self.machine.weight.new_empty(self.count, hidden.layer.width)
         tile = self.field_tile()
         with torch.cuda.device_of(self.clock):
@@ -123,17 +115,12 @@ class TritonChains(Chains):
         return field
 
     def field_tile(self) -> tiles.Tile:
-        return tiles.product_tile(self.engine.tiled_for, self._visible.padded, self._hidden.padded)
-
-    def _leave_start(self) -> None:
-        self.moved = True
-        for side in (self._visible, self._hidden):
-            if side.clamp is None:
-                side.start = None
+        visible, hidden = self.layers
+        return tiles.product_tile(self.engine.tiled_for, visible.padded, hidden.padded)
 
     def _most_draws(self, record: Record) -> int:
         """How many draws the tapes have room for."""
-        size = self._visible.padded + self._hidden.padded
+        size = sum(layer.padded for layer in self.layers)
         taped = record.visible or record.hidden or record.energies or record.probes
         return max(_TAPED // max((size if taped else self.engine.slots) * self.count, 1), 1)
 
@@ -148,40 +135,33 @@ class TritonChains(Chains):
         return _Needs(shape, record.every, draws, *taped)
 
     def _buffers(self, needs: _Needs) -> Buffers:
-        if needs not in self._kept_buffers:
-            if len(self._kept_buffers) == _BUFFERS_KEPT:
-                del self._kept_buffers[next(iter(self._kept_buffers))]
-            like, slots = self.machine.weight, self.engine.slots
-            per_sweep, per_chain = (constexpr(length > 1) for length in needs.betas or (1, 1))
-            schedule = Schedule(
-                self.clock,
-                like.new_empty(needs.betas) if needs.betas else None,
-                per_sweep,
-                per_chain,
-                like.new_empty(needs.draws, slots, self.count) if needs.slope else None,
-                constexpr(slots),
-            )
-            visible = self._visible.tape(needs.draws * needs.visible)
-            hidden = self._hidden.tape(needs.draws * needs.hidden)
-            self._kept_buffers[needs] = Buffers(
-                schedule, needs.every, visible, hidden, SweepGraphs(like.device)
-            )
+        if needs in self._kept_buffers:
+            return self._kept_buffers[needs]
+        if len(self._kept_buffers) == _BUFFERS_KEPT:
+            del self._kept_buffers[next(iter(self._kept_buffers))]
+        like, slots = self.machine.weight, self.engine.slots
+        betas = like.new_empty(needs.betas) if needs.betas else None
+        slopes = like.new_empty(needs.draws, slots, self.count) if needs.slope else None
+        per_sweep, per_chain = (constexpr(length > 1) for length in needs.betas or (1, 1))
+        schedule = Schedule(self.clock, betas, per_sweep, per_chain, slopes, constexpr(slots))
+        v, h = (x.tape(needs.draws * taped) for x, taped in zip(self.layers, (needs.visible, needs.hidden)))
+        self._kept_buffers[needs] = Buffers(schedule, needs.every, v, h, SweepGraphs(like.device))
         return self._kept_buffers[needs]
 
     def _observe(self, buffers: Buffers, draws: int, record: Record) -> dict[str, Tensor]:
         """The records of the last stretch, each of shape (draws, chains, ...)."""
         seen = {"slope": buffers.schedule.slopes[:draws].sum(1)} if record.slope else {}
-        sides = self._visible, self._hidden
+        visible, hidden = self.layers
         v, h = (
             None if tape.limbs is None else tape._replace(limbs=tape.limbs[:draws])
             for tape in (buffers.visible, buffers.hidden)
         )
-        for name, side, tape in zip(("visible", "hidden"), sides, (v, h)):
+        for name, layer, tape in zip(("visible", "hidden"), self.layers, (v, h)):
             if tape and getattr(record, name):
-                seen[name] = side.values(tape, side.layer.storage or torch.float32)
+                seen[name] = layer.values(tape, layer.layer.storage or torch.float32)
         if not (v and h and (record.energies or record.probes)):
             return seen
-        if can_summarize(self._hidden, record):
-            return seen | summarize(sides, (v, h), self.engine.weight, record)
+        if can_summarize(hidden, record):
+            return seen | summarize(visible, hidden, v, h, self.engine.weight, record)
         rest = Record(energies=record.energies, probes=record.probes)
-        return seen | observe(self.machine, sides[0].values(v), sides[1].values(h), None, rest)
+        return seen | observe(self.machine, visible.values(v), hidden.values(h), None, rest)

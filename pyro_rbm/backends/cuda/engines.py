@@ -27,17 +27,20 @@ class Buffers:
     graphs: SweepGraphs
 
 
+@dataclass(eq=False)
 class Engine(ABC):
     """Queues the launches of sweeps, in the tiles that suit `tiled_for` chains."""
 
-    slots = 1  # the terms in which a slope is recorded
-    variant: Hashable  # what `tiled_for` decides about the compiled code
+    visible: DeviceLayer
+    hidden: DeviceLayer
+    weight: PackedWeight
+    tiled_for: int
+    slots: int = 1  # the terms in which a slope is recorded
+    variant: Hashable = None  # what `tiled_for` decides about the compiled code
 
-    def __init__(
-        self, visible: DeviceLayer, hidden: DeviceLayer, weight: PackedWeight, tiled_for: int
-    ) -> None:
-        self.visible, self.hidden, self.weight, self.tiled_for = visible, hidden, weight, tiled_for
-        self.count = len(visible.state.limbs)
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Choose the tiles."""
 
     @abstractmethod
     def advance(self, buffers: Buffers, sweeps: int) -> None:
@@ -45,11 +48,8 @@ class Engine(ABC):
 
 
 class Resident(Engine):
-    def __init__(
-        self, visible: DeviceLayer, hidden: DeviceLayer, weight: PackedWeight, tiled_for: int
-    ) -> None:
-        super().__init__(visible, hidden, weight, tiled_for)
-        hidden.state = hidden.drawn
+    def __post_init__(self) -> None:
+        self.hidden.state = self.hidden.drawn
         self.variant = self._tile(False)["ROWS"]
 
     def _tile(self, busy: bool) -> tiles.Options:
@@ -57,12 +57,12 @@ class Resident(Engine):
         return tiles.resident_tile(self.tiled_for, self.visible.padded, self.hidden.padded, extras)
 
     def advance(self, buffers: Buffers, sweeps: int) -> None:
-        visible, hidden = self.visible, self.hidden
+        visible, hidden, count = self.visible, self.hidden, len(self.visible.state.limbs)
         options = buffers.schedule.betas, buffers.schedule.slopes, buffers.visible.limbs, buffers.hidden.limbs
         tile = self._tile(any(option is not None for option in options))
-        resident_sweeps[(tiles.ceil_div(self.count, tile["ROWS"]),)](
+        resident_sweeps[(tiles.ceil_div(count, tile["ROWS"]),)](
             *(visible.state, hidden.state, self.weight, visible.conditional, hidden.conditional),
-            *(buffers.schedule, buffers.visible, buffers.hidden, self.count, buffers.every, sweeps),
+            *(buffers.schedule, buffers.visible, buffers.hidden, count, buffers.every, sweeps),
             WIDE=visible.wide,
             **tiles.FUSED,
             **tile,
@@ -75,7 +75,7 @@ class _HalfSweep:
 
     def __init__(self, source: DeviceLayer, target: DeviceLayer, up: bool, slot: int, tiled_for: int) -> None:
         self.source, self.target, limbs = source, target, target.state.limbs
-        self.count, spans = len(limbs), target.conditional.span_count.value
+        self.count, spans = len(limbs), len(target.units.spans)
         tile = self.tile = tiles.product_tile(tiled_for, source.padded, target.padded, target.extras)
         self.grid = tiles.grid(self.count, target.padded, tile.ROWS, tile.COLUMNS)
         self.options = {"UP": up, "SLOT": slot, **tile._asdict(), **tiles.FUSED}
@@ -89,17 +89,8 @@ class _HalfSweep:
             self.end += tiles.ceil_div(spans, shape["UNITS"])
 
     def launch(self, weight: PackedWeight, buffers: Buffers, tape: Statistics, offset: int) -> None:
-        target = self.target
-        shared = (
-            target.drawn,
-            target.conditional,
-            buffers.schedule,
-            tape,
-            self.scratch,
-            self.count,
-            buffers.every,
-            offset,
-        )
+        target, counts = self.target, (self.count, buffers.every, offset)
+        shared = target.drawn, target.conditional, buffers.schedule, tape, self.scratch, *counts
         half_sweep[self.grid](self.source.state, weight, *shared, **self.options)
         if self.scratch is not None:
             pick[self.pick_grid](*shared, **self.pick_options)
@@ -107,12 +98,9 @@ class _HalfSweep:
 
 
 class Tiled(Engine):
-    def __init__(
-        self, visible: DeviceLayer, hidden: DeviceLayer, weight: PackedWeight, tiled_for: int
-    ) -> None:
-        super().__init__(visible, hidden, weight, tiled_for)
-        self.up = _HalfSweep(visible, hidden, True, 0, tiled_for)
-        self.down = _HalfSweep(hidden, visible, False, self.up.end, tiled_for)
+    def __post_init__(self) -> None:
+        self.up = _HalfSweep(self.visible, self.hidden, True, 0, self.tiled_for)
+        self.down = _HalfSweep(self.hidden, self.visible, False, self.up.end, self.tiled_for)
         self.slots, self.variant = self.down.end, (self.up.tile, self.down.tile)
 
     def advance(self, buffers: Buffers, sweeps: int) -> None:
@@ -126,6 +114,6 @@ class Tiled(Engine):
 
 
 def engine(visible: DeviceLayer, hidden: DeviceLayer, weight: PackedWeight, tiled_for: int) -> Engine:
-    spans = visible.conditional.span_count.value + hidden.conditional.span_count.value
+    spans = len(visible.units.spans) + len(hidden.units.spans)
     fits = tiles.fits_on_chip(visible.padded, hidden.padded, spans, visible.extras + hidden.extras)
     return (Resident if fits else Tiled)(visible, hidden, weight, tiled_for)

@@ -24,9 +24,8 @@ def _peak(tensor: Tensor) -> Tensor:
 
 def packed(matrix: Tensor) -> PackedWeight:
     height, width = map(padded, matrix.shape)
-    weight = PackedWeight(
-        matrix.new_empty(height, 2 * width, dtype=torch.float16), _peak(matrix), constexpr(width)
-    )
+    limbs = matrix.new_empty(height, 2 * width, dtype=torch.float16)
+    weight = PackedWeight(limbs, _peak(matrix), constexpr(width))
     columns = min(width, 64)
     pack_weight[grid(height, width, _PACKED_ROWS, columns)](
         matrix, weight, height, *matrix.shape, *matrix.stride(), _PACKED_ROWS, columns, **FUSED
@@ -121,6 +120,10 @@ class DeviceLayer:
         if self.clamp is not None and self.start is not None:
             values = torch.where(self.clamp, self.start, values)
         return values.to(dtype).contiguous()
+
+    def start_or_zeros(self) -> Tensor:
+        zeros = self.layer.bias.new_zeros
+        return zeros(len(self.state.limbs), self.layer.size) if self.start is None else self.start
 
     def tape(self, draws: int) -> Statistics:
         """Room for `draws` draws of every chain. A tape of none is blank: it has no limbs."""

@@ -31,9 +31,8 @@ def _finish(
     """Pick the categories, and put back what is clamped."""
     if layer.spans is not None:
         for span in range(layer.span_count):
-            inside = (columns >= tl.load(layer.spans + 2 * span)) & (
-                columns < tl.load(layer.spans + 2 * span + 1)
-            )
+            begin, end = tl.load(layer.spans + 2 * span), tl.load(layer.spans + 2 * span + 1)
+            inside = (columns >= begin) & (columns < end)
             top = tl.max(tl.where(inside, scores, float("-inf")), 1)[:, None]
             winner = tl.min(tl.where(inside & (scores == top), columns, layer.width), 1)[:, None]
             new = tl.where(columns == winner, 1.0, new)

@@ -20,10 +20,10 @@ from ...core.block_gibbs import Base, Clamp
 from ...core.machine import Machine
 from ...core.weights import Dense
 from ...layers import Layer
-from .. import requested_backend
-from ..base import Record
+from .. import refusal, requested_backend
+from ..base import NOTHING, Record
 from ..reference import ReferenceChains, observe
-from .chains import NOTHING, TritonChains
+from .chains import TritonChains
 from .families import FAMILIES
 from .layers import DeviceLayer
 from .tiles import padded
@@ -40,8 +40,8 @@ class Mismatch(Exception):
 class CheckedChains(TritonChains):
     """Triton chains that go on as reference chains if a kernel has failed its check on this device."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def _place(self, v: Tensor, h: Tensor | None) -> None:
+        super()._place(v, h)
         self._insist = requested_backend() == "triton"
         self._reference: ReferenceChains | None = None
 
@@ -50,7 +50,7 @@ class CheckedChains(TritonChains):
         return super().obstacle(machine) or _faults.get(machine.weight.device)
 
     def _run(self, sweeps: int, betas: Tensor | None, record: Record | None) -> dict[str, Tensor]:
-        asked = record if record and record.every <= sweeps else NOTHING
+        asked = record or NOTHING
         varies = None if betas is None else (len(betas) > 1, betas.shape[1] > 1)
         probes = asked.probes and tuple(map(len, asked.probes))
         options = varies, asked.visible, asked.hidden, asked.energies, asked.slope, probes
@@ -66,7 +66,7 @@ class CheckedChains(TritonChains):
 
     def _require(self, variant: Hashable, check: Callable[[], None]) -> None:
         device = self.clock.device
-        key = device, variant, self.engine.visible.variant, self.engine.hidden.variant
+        key = device, variant, *(layer.variant for layer in self.layers)
         if key not in _passed and device not in _faults:
             try:
                 with seeded(0, device):
@@ -79,9 +79,7 @@ class CheckedChains(TritonChains):
                     warnings.warn(message, RuntimeWarning, stacklevel=2)
         if device in _faults and self._reference is None:
             if self._insist:
-                raise RuntimeError(
-                    f"The triton backend cannot run this model: {_faults[device]}. Use backend='auto' or 'reference'."
-                )
+                raise refusal("triton", _faults[device])
             self._reference = ReferenceChains(self.machine, *self.state(), self.clamp, self.base)
             self.name = ReferenceChains.name
 
@@ -110,7 +108,7 @@ def _trial(like: TritonChains) -> Callable[[], TritonChains]:
 
     def start() -> TritonChains:
         with seeded(1, v.device):
-            return TritonChains(machine, v, h, Clamp(clamp_v, clamp_h), base, like.engine.tiled_for)
+            return TritonChains(machine, v, h, Clamp(clamp_v, clamp_h), base, tiled_for=like.engine.tiled_for)
 
     return start
 

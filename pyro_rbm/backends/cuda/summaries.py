@@ -73,11 +73,8 @@ def summary_terms(
     tl.store(at, tl.sum(tl.where(across < layer.width, free, 0.0), 1), live)
     for probe in range(PROBES):
         at += total
-        tl.store(
-            at,
-            tl.sum(t * tl.load(probes + probe * layer.width + across, across < layer.width, 0.0), 1),
-            live,
-        )
+        along = tl.load(probes + probe * layer.width + across, across < layer.width, 0.0)
+        tl.store(at, tl.sum(t * along, 1), live)
 
 
 def can_summarize(hidden: DeviceLayer, record: Record) -> bool:
@@ -85,15 +82,15 @@ def can_summarize(hidden: DeviceLayer, record: Record) -> bool:
 
 
 def _sums(
-    side: DeviceLayer, tape: Statistics, source: Statistics, weight: PackedWeight, probes: Tensor | None
+    layer: DeviceLayer, tape: Statistics, source: Statistics, weight: PackedWeight, probes: Tensor | None
 ) -> Tensor:
-    """(draws, chains, 2 + probes)"""
+    """One layer's part of the energy, the free energy and its probes, of shape (draws, chains, 2 + probes)."""
     (draws, chains, _), count = tape.limbs.shape, 0 if probes is None else len(probes)
-    shape = _TILE.within(source.padded.value, side.padded)
-    out = tape.limbs.new_empty(side.padded // shape.COLUMNS, 2 + count, draws, chains, dtype=torch.float32)
-    files, hidden = [FAMILIES[name] for name in side.units.families], tape is not source
-    summary_terms[tiles.grid(draws * chains, side.padded, shape.ROWS, shape.COLUMNS)](
-        *(tape, side.conditional, source, weight),
+    shape = _TILE.within(source.padded.value, layer.padded)
+    out = tape.limbs.new_empty(layer.padded // shape.COLUMNS, 2 + count, draws, chains, dtype=torch.float32)
+    files, hidden = [FAMILIES[name] for name in layer.units.families], tape is not source
+    summary_terms[tiles.grid(draws * chains, layer.padded, shape.ROWS, shape.COLUMNS)](
+        *(tape, layer.conditional, source, weight),
         out if probes is None or not count else probes.to(out.dtype).contiguous(),  # unread if there are none
         *(out, chains, draws * chains),
         tuple(getattr(file, "energy", _linear_energy) for file in files),
@@ -106,19 +103,20 @@ def _sums(
 
 
 def summarize(
-    sides: tuple[DeviceLayer, DeviceLayer],
-    tapes: tuple[Statistics, Statistics],
+    visible: DeviceLayer,
+    hidden: DeviceLayer,
+    v: Statistics,
+    h: Statistics,
     weight: PackedWeight,
     record: Record,
 ) -> dict[str, Tensor]:
-    """The energies and probes of `reference.observe`."""
+    """The energies and probes of `reference.observe`, from the tapes `v` and `h`."""
     probes = record.probes or (None, None)
-    visible = _sums(sides[0], tapes[0], tapes[0], weight, probes[0])
-    hidden = _sums(sides[1], tapes[1], tapes[0], weight, probes[1])
+    of_v, of_h = _sums(visible, v, v, weight, probes[0]), _sums(hidden, h, v, weight, probes[1])
     seen = {}
     if record.energies:
-        seen["energy"], free_energy = (visible[..., :2] + hidden[..., :2]).unbind(-1)
-        seen["free_energy"] = free_energy - omitted_log_normalizer(sides[1].layer)
+        seen["energy"], free_energy = (of_v[..., :2] + of_h[..., :2]).unbind(-1)
+        seen["free_energy"] = free_energy - omitted_log_normalizer(hidden.layer)
     if record.probes:
-        seen["probes"] = torch.cat([visible[..., 2:], hidden[..., 2:]], -1)
+        seen["probes"] = torch.cat([of_v[..., 2:], of_h[..., 2:]], -1)
     return seen

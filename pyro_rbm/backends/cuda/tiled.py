@@ -110,6 +110,5 @@ def hidden_field(
     rows, live, first = tile(chains, weight.columns, ROWS, COLUMNS)
     columns = first + tl.arange(0, COLUMNS)
     field = product(source, weight, rows, columns, True, DEPTH)
-    tl.store(
-        out + rows[:, None] * WIDTH + columns[None, :], field, live[:, None] & (columns[None, :] < WIDTH)
-    )
+    across = columns[None, :]
+    tl.store(out + rows[:, None] * WIDTH + across, field, live[:, None] & (across < WIDTH))

@@ -2,11 +2,12 @@ import copy
 from dataclasses import dataclass
 from functools import partial
 
+import numba
 import pytest
 import torch
 from oracle import FAMILIES, SIGNIFICANCE, Truth, p_value, random_rbm
 
-from pyro_rbm import CD, PCD, RBM, CategoricalLayer, GaussianLayer, SpinLayer, Tempered, fit
+from pyro_rbm import CD, PCD, RBM, CategoricalLayer, GaussianLayer, Redrawn, SpinLayer, Tempered, fit
 from pyro_rbm._util.distributed import Ranks
 from pyro_rbm.backends.cpu import learner
 from pyro_rbm.data.arrays import ANYTHING
@@ -122,6 +123,7 @@ def test_the_transformers_chains_carry_on_between_updates(updates):
     assert p_value(v, truth.v, laws[0]) > SIGNIFICANCE > p_value(v, truth.v, laws[1])
 
 
+@pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="numba is allowed only one thread.")
 def test_the_number_of_threads_changes_nothing(monkeypatch):
     start = RBM(200, 70)
     data, weights = rows_for(start, 300), []
@@ -157,10 +159,10 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path):
     stopped = RBM(70, 9)
     data, whole = rows_for(stopped, 250), copy.deepcopy(stopped)
     torch.manual_seed(1)
-    fit(whole, data, epochs=20)
+    fit(whole, data, method=Redrawn(), epochs=20)
     torch.manual_seed(1)
     with pytest.raises(KeyboardInterrupt):
-        fit(stopped, data, epochs=20, checkpoint=tmp_path / "run", callbacks=[interrupt])
+        fit(stopped, data, method=Redrawn(), epochs=20, checkpoint=tmp_path / "run", callbacks=[interrupt])
     assert not torch.equal(stopped.weight, whole.weight)
-    fit(stopped, data, epochs=20, checkpoint=tmp_path / "run")
+    fit(stopped, data, method=Redrawn(), epochs=20, checkpoint=tmp_path / "run")
     assert all(map(torch.equal, stopped.parameters(), whole.parameters()))

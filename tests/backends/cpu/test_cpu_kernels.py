@@ -15,6 +15,7 @@ from pyro_rbm import RBM, BernoulliLayer, backends, gibbs
 from pyro_rbm.backends import Chains, Record, base
 from pyro_rbm.backends.cpu import chains as cpu
 from pyro_rbm.backends.cpu import enumeration, launch, philox, products, simd
+from pyro_rbm.backends.cpu.backend import NumbaBackend, SkippingZeros
 
 
 @pytest.mark.skipif(not products.HAS_AVX512, reason="A chain in each vector lane needs AVX-512.")
@@ -43,7 +44,7 @@ def philox_words(counter, seed, out):
     zero = simd.counters(0) & 0
     words = philox.philox(zero + counter[0], zero + counter[1], zero + counter[2], zero + counter[3], seed)
     for i in range(4):
-        simd.store(out, 16 * i, simd.low_words(words[i], out))
+        simd.store(out, 16 * i, simd.low_words(simd.load(out, 0), words[i]))
 
 
 @pytest.mark.parametrize(
@@ -87,9 +88,9 @@ def test_draws_do_not_depend_on_how_the_chains_are_shared_out(family, hidden, mo
     v, results = machine.visible.draw(torch.zeros(71, machine.visible.width)), []
     for workers in (1, 2, 5, 71):
 
-        def in_turn(alone, together, count, *arguments):
+        def in_turn(job, count, *arguments):
             for worker in range(count):
-                alone(worker, count, *arguments)
+                job((worker, count, 0), *arguments)
 
         monkeypatch.setattr(cpu, "workers_for", lambda *_, workers=workers: workers)
         if workers > numba.config.NUMBA_NUM_THREADS:
@@ -125,7 +126,7 @@ def test_the_table_of_log_normalizers(family):
     first, second = (30 * torch.randn(n, layer.width, dtype=torch.float64) for n in (3, 5))
     expected = Chains.log_normalizers(layer, first, second)
     torch.testing.assert_close(
-        cpu.NumbaChains.log_normalizers(layer, first, second), expected, rtol=1e-12, atol=0
+        NumbaBackend.log_normalizers(layer, first, second), expected, rtol=1e-12, atol=0
     )
 
 
@@ -136,7 +137,7 @@ def test_the_table_of_many_bits_does_not_overflow(spread):
     first[0], second[0] = first.max(), second.max()
     expected = layer.log_normalizer(first[:, None] + second)
     torch.testing.assert_close(
-        cpu.NumbaChains.log_normalizers(layer, first, second), expected, rtol=1e-13, atol=0
+        NumbaBackend.log_normalizers(layer, first, second), expected, rtol=1e-13, atol=0
     )
 
 
@@ -162,7 +163,7 @@ def test_the_sparse_product_has_a_products_gradients():
     matrix, upstream = torch.randn(300, 170).double().requires_grad_(), torch.randn(100, 170).double()
     ours, plain = (
         torch.autograd.grad(product(rows, matrix).sigmoid(), (rows, matrix), upstream)
-        for product in (cpu.SkippingZeros.multiply, torch.matmul)
+        for product in (SkippingZeros.multiply, torch.matmul)
     )
     torch.testing.assert_close(ours, plain)
 
@@ -202,7 +203,7 @@ def test_a_long_enumeration_is_cut(family, short_launches):
     layer, launches = random_rbm(ODD_LAYERS[family](40), 2).machine().detach().visible, short_launches()
     first, second = torch.randn(9, layer.width), torch.randn(8, layer.width)
     expected = layer.log_normalizer(first[:, None] + second)
-    torch.testing.assert_close(cpu.NumbaChains.log_normalizers(layer, first, second), expected)
+    torch.testing.assert_close(NumbaBackend.log_normalizers(layer, first, second), expected)
     assert len(launches) == 9
 
 

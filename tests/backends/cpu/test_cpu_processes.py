@@ -64,6 +64,18 @@ def test_a_change_to_a_helper_in_another_file_reaches_the_cached_kernel(tmp_path
     assert largest_sum_and_cache_hits() == ["1.0", "0"]
 
 
+def test_a_kernel_on_several_threads_is_cached_too(tmp_path):
+    code = (
+        "import torch, pyro_rbm.backends.cpu.packing as p; from pyro_rbm.backends.cpu.launch import _on_threads;"
+        " torch.set_num_threads(2); up, down = p.pack(torch.ones(640, 640));"
+        " print(up.sum(), down.sum(), len(_on_threads(p._pack).stats.cache_hits))"
+    )
+    env = os.environ | {"NUMBA_NUM_THREADS": "2", "NUMBA_CACHE_DIR": str(tmp_path)}
+    for hits in "01":
+        output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+        assert output.split() == ["409600.0", "409600.0", hits]
+
+
 @pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="This processor has no AVX2.")
 @pytest.mark.skipif(not HAS_AVX512, reason="There is no AVX-512, so every other test runs the AVX2 kernels.")
 def test_the_kernels_as_a_processor_without_avx512_runs_them():
@@ -71,18 +83,9 @@ def test_the_kernels_as_a_processor_without_avx512_runs_them():
     folder = Path(__file__).parent
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_NUM_THREADS": "1"}
     tests = folder / "test_cpu_kernels.py", folder / "test_compiled_update.py"
+    options = "-rs", "-p", "no:cacheprovider", "-k", "not (Double or two_to_the_31)"
     result = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-rs",
-            "-p",
-            "no:cacheprovider",
-            *tests,
-            "-k",
-            "not (Double or two_to_the_31 or number_of_threads)",
-        ],
+        [sys.executable, "-m", "pytest", *options, *tests],
         env=os.environ | avx2,
         capture_output=True,
         text=True,

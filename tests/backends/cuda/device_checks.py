@@ -6,6 +6,7 @@ import torch
 from oracle import SIGNIFICANCE, Truth, p_value, random_rbm
 
 import pyro_rbm as pr
+from pyro_rbm.training.equilibrium.trainer import EquilibriumTrainer
 
 QUIET = {"progress": False}
 
@@ -33,6 +34,24 @@ def stock_mcmc(rbm):
 def fitted(rbm, data, **options):
     pr.fit(rbm, data, epochs=2, batch_size=20, **options, **QUIET)
     return rbm.weight
+
+
+def trained_by_default(device, monkeypatch):
+    """The trainer after a short default `fit` of a model with two far-apart modes, too large to enumerate."""
+    trainers, update = [], EquilibriumTrainer.update
+    monkeypatch.setattr(
+        EquilibriumTrainer, "update", lambda *given: trainers.append(given[0]) or update(*given)
+    )
+    mode = torch.arange(40) % 2
+    weight = (mode - 0.5)[:, None].repeat(1, 32)
+    rbm = pr.RBM.from_weights(weight, -weight.sum(1) / 2, -weight.sum(0) / 2).to(device)
+    data = torch.stack([mode, 1 - mode]).repeat(30, 1).bool() ^ (torch.rand(60, 40) < 0.02)
+    pr.fit(rbm, data, updates=2, **QUIET)
+    assert len(trainers) == 2
+    assert len(trainers[0].sampler.chains.regions) == 2
+    assert rbm.weight.isfinite().all()
+    assert not torch.equal(rbm.weight.cpu(), weight)
+    return trainers[0]
 
 
 def svi(rbm):
@@ -68,6 +87,12 @@ class DeviceChecks:
         result = CALLS[call](random_rbm(visible, 3, spread=0.5).to(device))
         assert result.device.type == device.type
         assert result.isfinite().all()
+
+    def test_the_default_fit_stays_on_the_device(self, device, monkeypatch):
+        trainer = trained_by_default(device, monkeypatch)
+        state = trainer.state() | trainer.model.state_dict()
+        elsewhere = [name for name, x in state.items() if x.ndim and x.device.type != device.type]
+        assert all(name.startswith("numbers/") for name in elsewhere)  # Python's, packed for a checkpoint
 
     def test_draws_follow_the_law_and_can_be_diagnosed(self, device):
         rbm = random_rbm("mixed", "spin", spread=0.5)

@@ -76,6 +76,10 @@ class _Constructors(TorchFunctionMode):
         from_host = func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor)
         if from_host and kwargs.get("device") == DEVICE:
             return func(*args, **kwargs | {"device": "cpu"}).to(DEVICE)
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            index = tuple(torch.tensor(i) if isinstance(i, list) and i else i for i in index)
+            args = (args[0], index, *args[2:])
         if func is torch.Tensor.__setitem__ and isinstance(args[2], int | float):
             args = (*args[:2], torch.tensor(args[2], dtype=args[0].dtype))
         return func(*args, **kwargs)

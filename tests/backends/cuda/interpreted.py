@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from contract import PAIRINGS, Contract
+from device_checks import trained_by_default
 from fake_graphs import FakeCuda
 from kernel_checks import EVERYTHING, TRAININGS, KernelChecks, tiled, trained
 from oracle import SIGNIFICANCE, Truth, p_value, random_rbm
@@ -41,25 +42,27 @@ def cuda(monkeypatch):
     return fake
 
 
+@pytest.fixture
+def tall_tiles(monkeypatch):
+    """The interpreter's time goes by the number of programs, so each one takes every chain."""
+
+    def rows(chains):
+        return max(tiles.power_of_two(chains), 16)
+
+    def product_tile(chains, inner, columns, extras=0):
+        return tiles.Tile(rows(chains), 64, 64, 4, 2).within(inner, columns)
+
+    pick_tile = tiles.pick_tile
+    monkeypatch.setattr(tiles, "product_tile", product_tile)
+    monkeypatch.setattr(tiles, "resident_tile", lambda chains, *sizes: {"ROWS": rows(chains)})
+    monkeypatch.setattr(tiles, "pick_tile", lambda *sizes: pick_tile(*sizes) | {"ROWS": Interpreted.chains})
+
+
+@pytest.mark.usefixtures("tall_tiles")
 class Interpreted(Contract):
     backend = "triton"
     chains = 4096
     burn_in = 7
-
-    @pytest.fixture(autouse=True)
-    def tall_tiles(self, monkeypatch):
-        """The interpreter's time goes by the number of programs, so each one takes every chain."""
-
-        def rows(chains):
-            return max(tiles.power_of_two(chains), 16)
-
-        def product_tile(chains, inner, columns, extras=0):
-            return tiles.Tile(rows(chains), 64, 64, 4, 2).within(inner, columns)
-
-        pick_tile = tiles.pick_tile
-        monkeypatch.setattr(tiles, "product_tile", product_tile)
-        monkeypatch.setattr(tiles, "resident_tile", lambda chains, *sizes: {"ROWS": rows(chains)})
-        monkeypatch.setattr(tiles, "pick_tile", lambda *sizes: pick_tile(*sizes) | {"ROWS": self.chains})
 
 
 class TestResident(Interpreted):
@@ -80,6 +83,20 @@ class TestTiled(Interpreted):
     def test_one_sweep_and_the_stationary_law(self, visible, hidden):
         """Every family once: the kernels share their draw, and are tested to draw alike."""
         super().test_one_sweep_and_the_stationary_law(visible, hidden)
+
+
+@pytest.mark.usefixtures("tall_tiles")
+def test_the_default_fit_makes_every_sweep_in_triton(monkeypatch):
+    names, run = set(), backends.Chains.run
+
+    def watched(chains, *arguments, **options):
+        names.add(chains.name)
+        return run(chains, *arguments, **options)
+
+    monkeypatch.setattr(backends.Chains, "run", watched)
+    with backends.use_backend("triton"):
+        trained_by_default("cpu", monkeypatch)
+    assert names == {"triton"}
 
 
 @triton.jit

@@ -16,6 +16,7 @@ class TestSecondDevice(DeviceChecks):
     def test_the_stand_in_refuses_what_cuda_refuses(self, device):
         here, there = torch.ones(2), torch.tensor([1.0, 2.0], device=device)
         assert (there * here[0])[here.long()].tolist() == [2, 2]
+        assert there[[1, 0]].tolist() == [2, 1]
         for mistake in (lambda: here + there, lambda: here[there.long() - 1], lambda: here[0].add_(there[0])):
             with pytest.raises(RuntimeError, match="two devices"):
                 mistake()

@@ -18,10 +18,9 @@ import torch
 
 from ...units import Units, load_families
 from ..launch import inline
-from ..products import aligned, dot, padded
-from ..simd import LANES, full_like, load, log, parameter, select, store, total
+from ..products import empty, padded
+from ..simd import LANES, dot, full_like, load, log, select, store, total
 from . import bernoulli, categorical
-from .bernoulli import sigmoid as sigmoid
 
 FAMILIES = load_families(__name__, __path__)  # a family's kind is its place here
 BERNOULLI, CATEGORICAL = map(list(FAMILIES).index, ("bernoulli", "categorical"))
@@ -39,7 +38,7 @@ class RowFamilies(NamedTuple):
 @lru_cache(maxsize=64)
 def row_families(units: Units, dtype: torch.dtype) -> RowFamilies:
     present = [list(FAMILIES).index(name) for name in units.families]
-    kinds = aligned(dtype, padded(len(units.kinds)))
+    kinds = empty(dtype, padded(len(units.kinds)))
     kinds[:] = -1
     kinds[: len(units.kinds)] = units.kinds.choose(present)
     return RowFamilies(kinds, units.spans, sum(1 << kind for kind in present))
@@ -48,11 +47,6 @@ def row_families(units: Units, dtype: torch.dtype) -> RowFamilies:
 @inline
 def has(present: int, kind: int) -> bool:
     return bool(present >> kind & 1)
-
-
-@inline
-def _where(mask: Any, these: Any, others: Any) -> Any:
-    return select(mask, these, others)
 
 
 @inline
@@ -82,42 +76,42 @@ def _by_family(name: str, where: Any) -> Any:
     return dispatch
 
 
-draw = _by_family("draw", _where)
-_energy = _by_family("energy", _where)
+draw = _by_family("draw", select)
+_energy = _by_family("energy", select)
 _log_normalizer = _by_family("log_normalizer", _pairs_where)
 
 
 @inline
-def energy(families: Any, table: Any, table_at: int, state: Any, at: int) -> float:
-    """e(x) of one chain, whose parameters start at `table[table_at]` and whose statistic at `state[at]`."""
-    kinds, present = families.kinds, families.present
-    if not present & _OWN_ENERGY:
-        return -dot(state, at, table, table_at, len(kinds))
-    sums = full_like(load(kinds, 0), 0)
-    for j in range(0, len(kinds), LANES):
-        t, parameters = load(state, at + j), (table, table_at + j, len(kinds))
-        sums = sums + _energy(present, load(kinds, j), t * parameter(parameters, 0) * -1.0, (t, parameters))
+def energy(families: Any, table: Any, state: Any) -> float:
+    """e(x) of one chain, from a table with a row for each parameter, and its statistic."""
+    if not families.present & _OWN_ENERGY:
+        return -dot(state, table[0])
+    sums = full_like(load(state, 0), 0)
+    for j in range(0, len(state), LANES):
+        t, kinds = load(state, j), load(families.kinds, j)
+        sums = sums + _energy(families.present, kinds, t * load(table[0], j) * -1.0, (t, (table, j)))
     return total(sums)
 
 
 @inline
-def log_normalizer(families: Any, table: Any, table_at: int, field: Any, at: int, row: Any) -> float:
-    """A(field) of one chain. `row` is scratch space of twice the padded width plus two vectors."""
-    kinds, present = families.kinds, families.present
-    sums = zero = full_like(load(kinds, 0), 0)
-    for start in range(0, len(kinds), _FACTORS * LANES):
+def log_normalizer(families: Any, table: Any, field: Any, scratch: Any) -> float:
+    """A(field) of one chain. Unless all units are bits, `scratch` needs two rows, a vector longer than `field`."""
+    sums = zero = full_like(load(field, 0), 0)
+    for start in range(0, len(field), _FACTORS * LANES):
         factors = one = full_like(sums, 1)
-        for j in range(start, min(start + _FACTORS * LANES, len(kinds)), LANES):
-            f, parameters = load(field, at + j), (table, table_at + j, len(kinds))
-            if present == 1 << BERNOULLI:  # the commonest layer is spared the tests for other families
-                own = bernoulli.log_normalizer(f, parameters)
-                term, factor = _pairs_where(load(kinds, j) == BERNOULLI, own, (zero, one))
+        for j in range(start, min(start + _FACTORS * LANES, len(field)), LANES):
+            f, kinds = load(field, j), load(families.kinds, j)
+            if (
+                families.present == 1 << BERNOULLI
+            ):  # the commonest layer is spared the tests for other families
+                own = bernoulli.log_normalizer(f, (table, j))
+                term, factor = _pairs_where(kinds == BERNOULLI, own, (zero, one))
             else:
-                term, factor = _log_normalizer(present, load(kinds, j), (zero, one), (f, parameters))
-                store(row, j, parameter(parameters, 0) + f)
+                term, factor = _log_normalizer(families.present, kinds, (zero, one), (f, (table, j)))
+                store(scratch[0], j, load(table[0], j) + f)
             sums, factors = sums + term, factors * factor
         sums = sums + log(factors)
     result = total(sums)
-    if has(present, CATEGORICAL):
-        result += categorical.log_sum_exps(families.spans, row, len(kinds) + LANES)
+    if has(families.present, CATEGORICAL):
+        result += categorical.log_sum_exps(families.spans, scratch[0], scratch[1])
     return result

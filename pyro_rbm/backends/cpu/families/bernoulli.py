@@ -16,13 +16,6 @@ def decay_of(x: Any) -> Any:
 
 
 @inline
-def sigmoid(x: Any) -> Any:
-    """1 / (1 + exp(-x)), held above 2^-40, since products of less would be subnormal numbers, which are slow."""
-    decay = decay_of(x)
-    return select(x > 0.0, full_like(x, 1), maximum(decay, 2.0**-40)) / (decay + 1)
-
-
-@inline
 def is_on(x: Any, uniform: Any) -> Any:
     """Whether a unit with log odds x is on.
 

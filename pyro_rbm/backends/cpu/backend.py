@@ -1,12 +1,17 @@
-"""Dense weights whose products skip the zeros of sparse rows."""
+"""What the numba back end offers besides sweeps: sparse products, enumeration and the training update."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.machine import Machine
 from ...core.weights import Dense
-from . import products
+from ..units import missing_kernel
+from . import enumeration, products
+from .chains import NumbaChains
+from .families import FAMILIES
+from .learner import Learner
 from .simd import LANES
 
 
@@ -26,6 +31,8 @@ class _Product(torch.autograd.Function):
 
 
 class SkippingZeros(Dense):
+    """Dense weights whose products skip the zeros of sparse rows."""
+
     @staticmethod
     def multiply(rows: Tensor, matrix: Tensor) -> Tensor:
         # A small product is not worth a launch, and a large matrix needs the packing that BLAS does.
@@ -35,3 +42,23 @@ class SkippingZeros(Dense):
         if torch.is_grad_enabled() and (rows.requires_grad or matrix.requires_grad):
             return _Product.apply(rows, matrix)
         return products.product(rows.detach(), matrix.detach())
+
+
+class NumbaBackend(NumbaChains):
+    log_normalizers = staticmethod(enumeration.log_normalizers)
+
+    @classmethod
+    def obstacle(cls, machine: Machine) -> str | None:
+        if not machine.weight.is_cpu:
+            return f"it runs on the CPU, and the model is on {machine.weight.device}"
+        if machine.weight.dtype not in (torch.float32, torch.float64):
+            return f"it computes in float32 or float64, and the model is {machine.weight.dtype}"
+        return missing_kernel(machine, FAMILIES, (Dense, SkippingZeros))
+
+    @staticmethod
+    def fused_update() -> type:
+        return Learner
+
+    @staticmethod
+    def accelerated(machine: Machine) -> Machine:
+        return Machine(machine.visible, machine.hidden, SkippingZeros(machine.weight))
