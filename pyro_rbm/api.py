@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, overload
 
-import torch
 from torch import Tensor
 
 from . import backends
@@ -23,6 +22,7 @@ from .partition.estimate import Estimate
 from .partition.incomplete_rows import scorable
 from .partition.likelihood import mean_free_energy, pseudo_log_likelihoods
 from .partition.normalizer import PartitionMethod, estimate_log_partition
+from .sampling.completion import with_noise
 from .sampling.imputation import conditioned
 from .training.dbn.layerwise import fit_dbn
 from .training.history import History
@@ -77,9 +77,7 @@ def gibbs(
     if rows.sum().isnan():
         missing = rows.isnan()
         mask = ~missing if mask is None else mask & ~missing
-        rows = torch.where(
-            missing, machine.visible.draw(rows.new_zeros(len(rows), machine.visible.width)), rows
-        )
+        rows = with_noise(machine.visible, rows)
     with use_backend(backend):
         chains = backends.start(machine, rows, clamp=Clamp(mask))
     if sweeps == 1:  # a progress bar would take longer than the sweep

@@ -13,7 +13,6 @@ from ..mcmc.sampler import VectorizedKernel
 from ..mcmc.site_series import site_series, stacked
 from ..sampling.burn_in import BUDGET, burn_in_length, own_random_numbers, superchain_size, until_converged
 from ..sampling.convergence import correlation_times, critical_value, standardized
-from ..sampling.starts import dispersed_given
 from .report import listed, sweeps
 
 _CHAINS, _FEWEST_CHAINS = 128, 16  # more would see smaller differences, and cost in proportion
@@ -41,13 +40,7 @@ def needs_fresh_chains(run: MCMCResult, kernel: VectorizedKernel) -> bool:
 
 def _starts(kernel: VectorizedKernel, superchains: Tensor) -> dict[str, Tensor]:
     """A dispersed start for each superchain. Those of one RBM are spread over its modes given the evidence."""
-    count, target = int(superchains[-1]) + 1, kernel.target
-    starts = kernel.starts(count)
-    if target and target.visible in starts:
-        v = dispersed_given(target.machine, count, target.rows, target.clamp, target.values)
-        if target.clamp.visible is not None and target.values[0] is not None:
-            v = target.values[0].to(v).where(target.clamp.visible, v)
-        starts[target.visible] = v.to(starts[target.visible]).view_as(starts[target.visible])
+    starts = kernel.starts(int(superchains[-1]) + 1)
     return {name: values[superchains] for name, values in starts.items()}
 
 

@@ -14,20 +14,25 @@ from .._util.memory import require_memory
 from .._util.progress import progress_bar
 from ..backends import NO_CLAMP, Base
 from ..core.machine import Machine
-from ..sampling.annealing import anneal, base_from, base_log_partition, equalized
-from ..sampling.importance import anneal_regions, share_out
+from ..sampling.annealing import anneal, anneal_from, base_from, base_log_partition, equalized
+from ..sampling.draws import affordable_sweeps
+from ..sampling.importance import WeightedDraws, anneal_regions, share_out
 from ..sampling.regions import Regions, find_regions, recombined
 from ..sampling.starts import dispersed, settled
 from ..sampling.tempered_chains import Path, TemperedChains
-from .bracket import bracket, combined
+from .bracket import bracket, combined, stand_out
 from .estimate import Estimate
 
-_FIRST_SWEEPS = 250
+_FIRST_SWEEPS, _SHORT_SWEEPS = (
+    250,
+    32,
+)  # of the first runs over the whole space, and in regions that may be simple
 _GROWTH = 4
 _PIECES = 16  # of the schedule, whose joints move from one round to the next
 _RUNGS = 8
 _SEEDS = 512  # known states from which regions are found; more would find rarer ones
 _FEWEST_RUNS = 8  # in each region and direction
+_STRAYS = 0.2  # the largest share of a region's reverse runs that can be exceptions, rather than a sign of a poor path
 _FEW_MODES = 16  # if a blind search finds more, it has probably missed some too
 
 
@@ -36,7 +41,8 @@ class AIS:
     """The effort of annealed importance sampling. Pass one as `method=` to change the defaults.
 
     Runs grow four times longer until the interval is at most `width` wide, they reach `max_sweeps`, or two
-    lengthenings in a row do not help.
+    lengthenings in a row do not help. A model with several regions costs more, so by default its interval may be
+    a nat wide once another round would take more than a few seconds.
 
     Attributes:
         chains: The runs in each direction. A model with several regions gets up to four times as many.
@@ -61,6 +67,14 @@ class AIS:
         affordable = max(min(256_000, 256_000 * 400_000 // machine.weight.numel()), 4000)
         return self.sweeps or self.max_sweeps or affordable
 
+    def is_enough(self, machine: Machine, last: "Annealing") -> bool:
+        """Whether to make no further round."""
+        if last.sweeps >= self.budget(machine) or self.sweeps:
+            return last.sweeps >= self.budget(machine)
+        dear = _GROWTH * last.sweeps > affordable_sweeps(machine, 16 * self.chains)
+        modest = dear and len(last.regions) > 1 and self == AIS()
+        return last.estimate.width <= (1 if modest else self.width)
+
 
 @dataclass(frozen=True, eq=False)
 class Annealing:
@@ -70,17 +84,15 @@ class Annealing:
         regions: Those that it annealed in.
         sweeps: The length of its runs.
         parts: Each region's part of Z.
-        spread: The standard deviation of the forward runs' log weights.
         knots: A better schedule, which spends its sweeps where the weights spread out.
-        ends: The last states of the forward runs.
+        draws: The ends of this rank's forward runs.
     """
 
     regions: Regions
     sweeps: int
     parts: list[Estimate]
-    spread: float
     knots: Tensor
-    ends: Tensor
+    draws: WeightedDraws
 
     @property
     def estimate(self) -> Estimate:
@@ -92,6 +104,28 @@ class Annealing:
 
 def _schedule(knots: Tensor, sweeps: int) -> Tensor:
     return torch.from_numpy(np.interp(np.linspace(0, _PIECES, sweeps + 1), range(_PIECES + 1), knots.numpy()))
+
+
+def _reverse(
+    machine: Machine, base: Base, v: Tensor, betas: Tensor, advance: Callable[[int], object]
+) -> Tensor:
+    """(runs, pieces) of each run's estimate of log Z, from a run that starts at `v` and ends at the base."""
+    start = v, machine.hidden.draw(machine.hidden_field(v))
+    parts = -anneal(machine, base, start, betas.flip(0), advance=advance, pieces=_PIECES)[1].flip(1)
+    parts[:, 0] += base_log_partition(machine, base)
+    return parts
+
+
+def _own_masses(machine: Machine, v: Tensor, betas: Tensor) -> Tensor:
+    """The log mass of the mode that holds each row, by runs in both directions from a base model fitted to it."""
+    copies = settled(machine, v.repeat(_FEWEST_RUNS, 1), 8)
+    base = base_from(machine, copies.unflatten(0, (_FEWEST_RUNS, -1)))
+    base, copies = Base(*(fields.repeat(_FEWEST_RUNS, 1) for fields in base)), settled(machine, copies, 8)
+    both = (
+        _reverse(machine, base, copies, betas, lambda sweeps: None),
+        anneal_from(machine, base, len(copies), betas)[1],
+    )
+    return torch.stack([parts.sum(1).view(_FEWEST_RUNS, -1).median(0).values for parts in both]).mean(0)
 
 
 def _both_ways(
@@ -107,34 +141,38 @@ def _both_ways(
     knots, doubt = torch.linspace(0, 1, _PIECES + 1).double(), sizes.sqrt()
     if before:  # the regions whose intervals add most to that of Z get the most runs
         widths = [part.upper + math.log(-math.expm1(-part.width)) for part in before.parts]
-        knots, doubt = before.knots, (torch.tensor(widths).to(sizes.device) / 2).softmax(0)
+        knots = before.knots
+        doubt = (torch.tensor(widths).to(sizes.device) / 2).softmax(0) if len(widths) == len(sizes) else doubt
     labels = share_out(doubt, -(-runs // ranks.size), min(_FEWEST_RUNS, runs))
-    betas = _schedule(knots, sweeps)
+    betas, counts = _schedule(knots, sweeps), torch.bincount(labels)
     draws, forward = anneal_regions(machine, regions, labels, betas, advance, _PIECES)
+    v = regions.pick(labels)
+    reverse = _reverse(machine, Base(*(x[labels] for x in regions.bases(machine))), v, betas, advance)
 
-    shuffled = torch.randperm(len(regions.labels), device=labels.device)
-    by_region, turn = (
-        shuffled[regions.labels[shuffled].argsort(stable=True)],
-        torch.arange(len(labels)).to(labels),
+    # A reverse run that starts in a small mode of its own gives far too high an estimate, as it leaves that mode
+    # late. So once the large modes have their regions, the few runs that stand out are weighed apart.
+    estimates = torch.stack(
+        [draws.log_weights + counts.log()[labels], reverse.sum(1), torch.full_like(reverse[:, 0], -math.inf)],
+        1,
     )
-    v = regions.members[by_region[(sizes.cumsum(0) - sizes)[labels] + turn % sizes[labels]]]
-    base = Base(*(fields[labels] for fields in regions.bases(machine)))
-    start = v, machine.hidden.draw(machine.hidden_field(v))
-    reverse = -anneal(machine, base, start, betas.flip(0), advance=advance, pieces=_PIECES)[1].flip(1)
-    reverse[:, 0] += base_log_partition(machine, base)
+    for k in range(len(regions)) if len(regions) > 1 else ():
+        own = (labels == k).nonzero()[:, 0]
+        strays = own[stand_out(*estimates[own, :2].T)]
+        if 0 < len(strays) <= _STRAYS * len(own):
+            estimates[strays, 2] = _own_masses(machine, v[strays], betas)
 
-    own = torch.stack([draws.log_weights + torch.bincount(labels).log()[labels], reverse.sum(1)], 1)
-    own, terms, labels = (ranks.join(x).cpu() for x in (own, torch.stack([forward, reverse], 1), labels))
+    estimates, terms, labels = (
+        ranks.join(x).cpu() for x in (estimates, torch.stack([forward, reverse], 1), labels)
+    )
     lengths = (
         torch.stack([terms[labels == k].var(0).mean(0) for k in range(len(regions))]).mean(0).sqrt() + 1e-12
     )
     return Annealing(
         regions,
         sweeps,
-        [bracket(*own[labels == k].T) for k in range(len(regions))],
-        ranks.broadcast(draws.spread),
+        [bracket(*estimates[labels == k].T) for k in range(len(regions))],
         equalized(knots, 0.8 * lengths / lengths.sum() + 0.2 * knots.diff()),
-        ranks.join(draws.v),
+        draws,
     )
 
 
@@ -174,20 +212,35 @@ def explore(machine: Machine, data: Tensor | None, effort: AIS, progress: bool =
         known = torch.cat(given) if given else _tempered_starts(machine, min(runs, _SEEDS // 4))
         first = min(_FIRST_SWEEPS, budget)
         best = run(Regions.whole(machine, known), first)
-        candidates = torch.cat([best.ends[:_SEEDS], dispersed(machine, 96), recombined(machine, known, 256)])
-        regions = ranks.broadcast(find_regions(machine, known[:_SEEDS], candidates).to("cpu"))
-        spare = run(regions, first) if 1 < len(regions) <= (math.inf if given else _FEW_MODES) else None
+        candidates = torch.cat(
+            [best.draws.v[:_SEEDS], dispersed(machine, 96), recombined(machine, known, 256)]
+        )
+        fine = ranks.broadcast(find_regions(machine, known[:_SEEDS], candidates).to("cpu"))
+        spare, coarse = None, fine.merged()
+        if len(fine) > 1 and (given or len(coarse) <= _FEW_MODES):
+            spare = run(fine, min(_SHORT_SWEEPS, budget))
+            if spare.estimate.width > 1:
+                longer = run(coarse, first) if len(coarse) > 1 else None
+                spare = longer if spare.estimate.width > 2 else _narrower(longer or spare, spare)
         if spare and _is_better(spare.estimate, best.estimate):
             best, spare = spare, None
 
-        stalls = 0
-        while best.sweeps < budget and (effort.sweeps or (best.estimate.width > effort.width and stalls < 2)):
-            last, best = best, run(best.regions, effort.sweeps or min(best.sweeps * _GROWTH, budget), best)
-            stalls = stalls + 1 if best.estimate.width > 0.7 * last.estimate.width else 0
+        last, stalls = best, 0
+        while stalls < 2 and not effort.is_enough(machine, last):
+            regions = last.regions.merged(0.7, last.draws.moves)
+            before, last = last, run(regions, effort.sweeps or min(last.sweeps * _GROWTH, budget), last)
+            stalls = stalls + 1 if last.estimate.width > 0.7 * before.estimate.width else 0
             if stalls and spare and not effort.sweeps:
-                other, spare = run(spare.regions, best.sweeps, spare), None
-                best, stalls = (other, 0) if _is_better(other.estimate, best.estimate) else (best, stalls)
-        return best
+                other, spare = run(spare.regions, last.sweeps, spare), None
+                last, stalls = (other, 0) if _is_better(other.estimate, last.estimate) else (last, stalls)
+            best = _narrower(last, best)
+        return last if effort.sweeps else best
+
+
+def _narrower(longer: Annealing, shorter: Annealing) -> Annealing:
+    """Longer runs can leave their regions and do worse. The shorter stand, unless the longer contradict them."""
+    new, old = longer.estimate, shorter.estimate
+    return shorter if old.width < new.width and new.lower <= old.upper and old.lower <= new.upper else longer
 
 
 def _is_better(regional: Estimate, single: Estimate) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,28 +22,44 @@ def _bennett(forward: Tensor, reverse: Tensor, low: float, high: float) -> float
     from scipy.optimize import brentq
 
     def excess(log_z: float) -> float:
-        return float((forward - log_z).sigmoid().sum() - (log_z - reverse).sigmoid().sum())
+        return float((forward - log_z).sigmoid().mean() - (log_z - reverse).sigmoid().mean())
 
     return low if excess(low) <= 0 else high if excess(high) >= 0 else brentq(excess, low, high)
 
 
-def bracket(forward: Tensor, reverse: Tensor) -> Estimate:
+def _chance(count: int, spread: float) -> float:
+    """How far above log Z the highest of so many reverse runs lies, if all start in equilibrium."""
+    return spread**2 / 2 + math.sqrt(2 * math.log(count)) * spread
+
+
+def stand_out(forward: Tensor, reverse: Tensor) -> Tensor:
+    """Which reverse runs lie higher above the forward runs' estimate than chance explains."""
+    spread = min(_robust_spread(forward), _robust_spread(reverse))
+    return reverse > forward.logsumexp(0) - math.log(len(forward)) + _chance(len(forward), spread) + 0.5
+
+
+def bracket(forward: Tensor, reverse: Tensor, apart: Tensor) -> Estimate:
     """An interval from each run's own estimate of log Z.
 
     The forward weights are unbiased for Z, so their mean gives the lower end whatever they miss. A reverse
     run overestimates log Z on average if it starts in equilibrium, and one that starts in a heavy mode that
     the forward runs missed says so by an estimate far above the rest. The upper end honours both, and reverse
     runs that start in a negligible mode cannot pull the interval down.
+
+    Where `apart` is finite, it is the log mass of that run's own mode, which was weighed apart. If that is
+    clearly above the rest it raises the upper end, and otherwise the mode counts for its share of the starts.
     """
-    count = len(forward)
+    count, reverse = len(forward), reverse[apart == -math.inf]
     ais = float(forward.logsumexp(0)) - math.log(count)
     error = float((forward.softmax(0) * count).std()) / math.sqrt(count)
     spread = min(_robust_spread(forward), _robust_spread(reverse))
     typical = float(reverse.clamp(min=ais - 3 * spread).mean()) + _ERRORS * spread / math.sqrt(count)
-    outlier = float(reverse.max()) - spread**2 / 2 - math.sqrt(2 * math.log(count)) * spread
+    outlier = float(reverse.max()) - _chance(count, spread)
     rounding = 1e-6 * (1 + abs(ais))
     lower, upper = ais - _ERRORS * error - rounding, max(ais + _ERRORS * error, typical, outlier) + rounding
     value = _bennett(forward, reverse, ais - error, upper)
+    heavier = float(apart.max()) if apart.max() > ais + 1 + spread else -math.inf
+    upper = float(np.logaddexp(upper + math.log(count / len(reverse)), heavier))
     return Estimate(value, lower, upper, exact=False, forward=ais, reverse=float(reverse.mean()))
 
 

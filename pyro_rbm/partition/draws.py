@@ -13,7 +13,7 @@ from ..core.cache import once_per_machine
 from ..core.machine import Machine
 from ..sampling.burn_in import NotConvergedError, own_random_numbers
 from ..sampling.draws import affordable_sweeps, tested_draws, untested_draws
-from ..sampling.importance import anneal_regions, share_out, systematic
+from ..sampling.importance import WeightedDraws, anneal_regions, share_out, systematic
 from ..sampling.starts import settled
 from .ais import AIS, Annealing, explore
 from .exact import exact_draws, is_small
@@ -42,12 +42,13 @@ def trusted_annealing(machine: Machine, data: Tensor | None = None) -> Annealing
 def _resampled_draws(machine: Machine, annealing: Annealing, count: int, progress: bool) -> Tensor | None:
     """Anneal until the weighted runs are worth as many independent draws as are wanted, and resample them."""
     # The variance of the log weights falls as one over the sweeps, and a variance near a half costs the least.
-    sweeps = min(max(math.ceil(2 * annealing.sweeps * annealing.spread**2), 16), 2 * annealing.sweeps)
+    sweeps = min(max(math.ceil(2 * annealing.sweeps * annealing.draws.spread**2), 16), 2 * annealing.sweeps)
     masses = torch.tensor([part.value for part in annealing.parts], dtype=torch.float64).softmax(0)
-    most, draws = max(_HELD // sum(machine.weights.shape), _FEWEST_EFFECTIVE), []
+    most, draws = max(_HELD // sum(machine.weights.shape), _FEWEST_EFFECTIVE), list[Tensor]()
     with progress_bar(count, "Annealing", "draws", progress) as bar:
-        for size in torch.arange(count).split(most):
-            wanted, effective, rounds = max(len(size), _FEWEST_EFFECTIVE), 0.0, []
+        for done in range(0, count, most):
+            size = min(most, count - done)
+            wanted, effective, rounds = max(size, _FEWEST_EFFECTIVE), 0.0, list[WeightedDraws]()
             labels = share_out(masses.to(machine.weight.device), wanted // 2)
             while effective < wanted:
                 if len(rounds) > 2 * _MOST_RUNS * (effective / wanted) + 8:
@@ -55,9 +56,9 @@ def _resampled_draws(machine: Machine, annealing: Annealing, count: int, progres
                 rounds.append(anneal_regions(machine, annealing.regions, labels, annealing.betas(sweeps))[0])
                 weights = torch.cat([made.log_weights for made in rounds]).softmax(0)
                 effective = float(1 / weights.square().sum())
-                bar.update(sum(map(len, draws)) + int(len(size) * min(effective / wanted, 1)) - bar.n)
+                bar.update(done + int(size * min(effective / wanted, 1)) - bar.n)
             order = torch.randperm(len(weights), device=weights.device)
-            chosen = torch.cat([made.v for made in rounds])[order[systematic(weights[order], len(size))]]
+            chosen = torch.cat([made.v for made in rounds])[order[systematic(weights[order], size)]]
             draws.append(
                 settled(machine, chosen, max(sweeps // 2, 32))
             )  # so that copies of one run part ways

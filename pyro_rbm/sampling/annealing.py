@@ -25,13 +25,18 @@ def base_matching(machine: Machine, visible: Tensor, hidden: Tensor) -> Base:
     return Base(*(layer.matching(mean, prior=_SMOOTHING).natural - layer.natural for layer, mean in sides))
 
 
+def mean_statistics(machine: Machine, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The two layers' conditional means along a sweep from `v`. They vary far less than the states do."""
+    field = machine.hidden_field(v)
+    return machine.visible.mean(machine.visible_field(machine.hidden.draw(field))), machine.hidden.mean(field)
+
+
 def base_from(machine: Machine, v: Tensor) -> Base:
-    """Independent units with the means of the rows `v` and of their hidden units.
+    """Independent units with the means of the two layers around the rows `v`.
 
     If the machine's layers have a row for each chain, `v` has shape (draws, chains, units).
     """
-    hidden = machine.hidden.mean(machine.hidden_field(v))
-    return base_matching(machine, machine.visible.statistic(v).mean(0), hidden.mean(0))
+    return base_matching(machine, *(x.mean(0) for x in mean_statistics(machine, v)))
 
 
 def base_log_partition(machine: Machine, base: Base) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..backends import Base
 from ..core.machine import Machine
 from .annealing import anneal_from
-from .regions import Regions
+from .regions import Regions, count_moves
 
 OUTSIDE = -1e4  # stands for log 0, in the weight of a run that leaves its region, and keeps the sums finite
 _FEWEST_RUNS = 4  # in a region
@@ -33,12 +33,14 @@ class WeightedDraws:
         labels: The region that each run was made for.
         log_weights: In float64. The weights add up to an unbiased estimate of Z.
         spread: The standard deviation of the log weights within a region. The draws are good if it is about 1.
+        moves: (regions, regions) how many runs were made for each region and ended in each.
     """
 
     v: Tensor
     labels: Tensor
     log_weights: Tensor
     spread: float
+    moves: Tensor
 
     @property
     def log_partition(self) -> float:
@@ -86,13 +88,24 @@ def anneal_regions(
     base = Base(*(fields[labels] if len(fields) > 1 else fields[0] for fields in regions.bases(machine)))
     chains, parts = anneal_from(machine, base, len(labels), betas, advance=advance, pieces=pieces)
     v, own, counts = chains.state()[0], parts.sum(1), torch.bincount(labels)
-    log_weights = own - counts.double().log()[labels] + OUTSIDE * (regions.of(machine, v) != labels)
+    reached = regions.of(machine, v)
+    log_weights = own - counts.double().log()[labels] + OUTSIDE * (reached != labels)
     deviations = own - (regions.totals(labels, own) / counts)[labels]
     spread = math.sqrt(float(deviations.square().sum()) / (len(labels) - len(counts)))
-    return WeightedDraws(v, labels, log_weights, spread), parts
+    return WeightedDraws(v, labels, log_weights, spread, count_moves(labels, reached, len(counts))), parts
 
 
-def weighted_draws(machine: Machine, regions: Regions, runs: int, sweeps: int) -> WeightedDraws:
-    """About `runs` draws of `sweeps` sweeps each. Small regions get more than their share, to be weighed well."""
-    labels = share_out(regions.totals(regions.labels).sqrt(), runs)
-    return anneal_regions(machine, regions, labels, torch.linspace(0, 1, sweeps + 1))[0]
+def weighted_draws(
+    machine: Machine, regions: Regions, runs: int, sweeps: int, pilot: WeightedDraws | None = None
+) -> WeightedDraws:
+    """About `runs` draws of `sweeps` sweeps each.
+
+    A region's importance is its share of the members, plus its probability by any `pilot` draws. It gets runs in
+    proportion to the root of that, so that small regions are weighed well too.
+    """
+    importance = regions.totals(regions.labels) + (
+        regions.totals(pilot.labels, pilot.weights) if pilot else 0
+    )
+    return anneal_regions(
+        machine, regions, share_out(importance.sqrt(), runs), torch.linspace(0, 1, sweeps + 1)
+    )[0]

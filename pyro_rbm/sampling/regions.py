@@ -14,15 +14,20 @@ from torch.nn.functional import one_hot
 
 from ..backends import Base
 from ..core.machine import Machine
-from .annealing import base_matching
+from .annealing import base_matching, mean_statistics
 from .clusters import k_means, nearest
 from .modes import ascend
 from .starts import from_rows, settled
 
-_SETTLING = 4  # sweeps in which a state falls into a mode
-_LAG, _STAYING = 16, 0.85  # a region keeps this share of its chains over so many sweeps, or is merged
+_SETTLING = 8  # sweeps in which a state falls into a mode
+_LAG = 12  # sweeps
+_SLOWLY_LEFT, _RARELY_LEFT = (
+    0.55,
+    0.88,
+)  # the shares of their chains that fine and coarse regions keep for so long
 _CELLS = (32, 64, 128)  # the clusters that regions are made of; more are used if most prove to be modes
-_FURTHER_CELLS = 16  # for modes that hold none of the known states
+_FURTHER_CELLS = 32  # for modes that hold none of the known states
+_LIGHTER = 3.0  # nats of mean-field bound
 _NEGLIGIBLE = 15.0  # nats of mean-field bound below the known states, past which such a mode is ignored
 
 
@@ -35,18 +40,26 @@ class Regions:
         owners: (cells,) the region of each cell.
         members: Some visible states, at least one in each region.
         labels: The region of each member.
+        moves: (regions, regions) how many of some chains went from each region to each in a few sweeps.
     """
 
     centres: Tensor
     owners: Tensor
     members: Tensor
     labels: Tensor
+    moves: Tensor
 
     @staticmethod
     def whole(machine: Machine, v: Tensor) -> "Regions":
         """A single region, whose members are one sweep away from the rows `v`."""
         labels = torch.zeros(len(v), dtype=torch.long, device=v.device)
-        return Regions(v.new_zeros(1, machine.visible.width), labels[:1], settled(machine, v, 1), labels)
+        return Regions(
+            v.new_zeros(1, machine.visible.width),
+            labels[:1],
+            settled(machine, v, 1),
+            labels,
+            labels.new_ones(1, 1),
+        )
 
     def __len__(self) -> int:
         return int(self.owners.max()) + 1
@@ -65,14 +78,25 @@ class Regions:
 
     def bases(self, machine: Machine) -> Base:
         """For each region, independent units with the means of its members."""
-        h = machine.hidden.mean(machine.hidden_field(self.members))
-        # The visible means are averaged over p(v | h) too, so that a few members are enough.
-        v = machine.visible.mean(
-            machine.visible_field(machine.hidden.draw(machine.hidden_field(self.members)))
-        )
-        average = one_hot(self.labels).T.to(v)
+        average = one_hot(self.labels).T.to(self.centres)
         average /= average.sum(1, keepdim=True)
-        return base_matching(machine, average @ v, average @ h)
+        return base_matching(machine, *(average @ x for x in mean_statistics(machine, self.members)))
+
+    def merged(self, staying: float = _RARELY_LEFT, moves: Tensor | None = None) -> "Regions":
+        """Join regions until each keeps the share `staying` of its chains, by its own count of moves or another."""
+        groups = _groups(self.moves if moves is None else moves, staying)
+        return Regions(
+            self.centres, groups[self.owners], self.members, groups[self.labels], _pooled(self.moves, groups)
+        )
+
+    def pick(self, labels: Tensor) -> Tensor:
+        """A member of each of these regions, which are in order. None is repeated until all have been used."""
+        sizes, shuffled = torch.bincount(self.labels), torch.randperm(len(self.labels), device=labels.device)
+        by_region, turn = (
+            shuffled[self.labels[shuffled].argsort(stable=True)],
+            torch.arange(len(labels)).to(labels),
+        )
+        return self.members[by_region[(sizes.cumsum(0) - sizes)[labels] + turn % sizes[labels]]]
 
 
 def recombined(machine: Machine, v: Tensor, count: int) -> Tensor:
@@ -89,7 +113,9 @@ def recombined(machine: Machine, v: Tensor, count: int) -> Tensor:
 
 
 def find_regions(machine: Machine, known: Tensor, candidates: Tensor | None = None) -> Regions:
-    """Cluster some states, and merge the clusters between which chains move.
+    """Cluster some states, and merge the clusters between which chains move freely.
+
+    These regions suit short annealing runs. Longer runs would leave them, and need them `merged` further.
 
     Args:
         known: States that every region of the result must cover, such as rows of the data.
@@ -106,17 +132,22 @@ def find_regions(machine: Machine, known: Tensor, candidates: Tensor | None = No
     for cells in _CELLS:
         centres = _with_outliers(k_means(means[:count], cells), means, bound, count)
         before, after = (nearest(machine.visible.statistic(x), centres) for x in (v, later))
-        owners = _merged(before, after, len(centres))
+        moves = count_moves(before, after, len(centres))
+        owners = _groups(moves, _SLOWLY_LEFT)
         if owners.max() < 0.6 * cells:
             break
-    # A candidate that stays in a much lighter mode than its cell's would only blur the region's base model.
-    best = bound.new_full((len(centres),), -torch.inf).scatter_reduce_(0, after, bound, "amax")
-    typical = bound > best[after] - _NEGLIGIBLE
+    # A candidate that sits in a lighter mode than its region's own would only blur the base model.
+    labels = owners[after]
+    level = bound.new_full((len(centres),), -torch.inf).scatter_reduce_(0, labels, bound, "amax")
+    level.scatter_reduce_(0, labels[:count], bound[:count], "mean", include_self=False)
+    typical = bound >= level[labels] - _LIGHTER
     typical[:count] = True
-    used = torch.isin(owners, owners[after])
-    owners = owners[used].unique(return_inverse=True)[1]
-    centres = centres[used]
-    return Regions(centres, owners, later[typical], owners[(used.cumsum(0) - 1)[after[typical]]])
+    used = torch.isin(owners, labels)
+    renumbered = owners[used].unique(return_inverse=True)[1]
+    labels = renumbered[(used.cumsum(0) - 1)[after[typical]]]
+    return Regions(
+        centres[used], renumbered, later[typical], labels, _pooled(moves[used][:, used], renumbered)
+    )
 
 
 def _with_outliers(centres: Tensor, means: Tensor, bound: Tensor, known: int) -> Tensor:
@@ -132,16 +163,25 @@ def _with_outliers(centres: Tensor, means: Tensor, bound: Tensor, known: int) ->
     return torch.cat([centres, means[chosen] + origin])
 
 
-def _merged(before: Tensor, after: Tensor, cells: int) -> Tensor:
-    """A label for each cell: the leakiest group joins the one that it leaks into, until all keep their chains."""
-    moves = torch.bincount(before * cells + after, minlength=cells**2).view(cells, cells).cpu().numpy()
-    groups = np.arange(cells)
+def count_moves(before: Tensor, after: Tensor, size: int) -> Tensor:
+    """(size, size) the number of chains with each pair of labels."""
+    return torch.bincount(before * size + after, minlength=size**2).view(size, size)
+
+
+def _pooled(moves: Tensor, groups: Tensor) -> Tensor:
+    members = one_hot(groups).float()
+    return (members.T @ moves.float() @ members).long()
+
+
+def _groups(counts: Tensor, staying: float) -> Tensor:
+    """A label for each row: the leakiest group joins the one that it leaks into, until all keep their chains."""
+    moves, groups = counts.cpu().numpy().copy(), np.arange(len(counts))
     while True:
         started, stayed = moves.sum(1), moves.diagonal()
         source = np.argmin(np.where(started > 0, stayed / np.maximum(started, 1), 1))
-        if stayed[source] >= _STAYING * started[source]:
-            return torch.from_numpy(np.unique(groups, return_inverse=True)[1]).to(before.device)
-        target = np.argmax(np.where(np.arange(cells) == source, 0, moves[source]))
+        if stayed[source] >= staying * started[source]:
+            return torch.from_numpy(np.unique(groups, return_inverse=True)[1]).to(counts.device)
+        target = np.argmax(np.where(np.arange(len(moves)) == source, 0, moves[source]))
         moves[target] += moves[source]
         moves[:, target] += moves[:, source]
         moves[source] = moves[:, source] = 0

@@ -269,7 +269,7 @@ class Centred:
         return self.tensors["weight"].clone() if "weight" in self._transforms else None
 
     def keep_proper(self, before: Tensor | None = None) -> None:
-        """Return to the models that have a density, by scaling the weight down or setting it to what it was `before`."""
+        """Stay among the models that have a density. A weight past them is scaled down, or is what it was `before`."""
         self.apply_floors()
         weight = self.tensors.get("weight")
         if self.largest_coupling is not None and weight is not None and weight.isfinite().all():

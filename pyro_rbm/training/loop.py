@@ -160,8 +160,7 @@ def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
     moments = batches.moments(machine.visible)
     options, validation = options.completed(machine, moments.rows, batches.per_epoch), None
     if options.validation is not None:
-        validation = rbm.rows(options.validation, scorable(machine), "validation")
-        sum(map(len, validation.chunks()))  # a bad row is found now, not at the first report
+        validation = rbm.rows(options.validation, scorable(machine), "validation").checked()
     if checkpoint or ranks.size > 1:  # nothing else needs the pass that hashes the data
         content = {"data": batches.digest(), "validation": validation and digest(validation.chunks())}
         facts = {**content, "ranks": ranks.size, "batches an epoch": batches.per_epoch, **options.facts()}

@@ -152,7 +152,7 @@ class Redrawn(PCD):
         if within(model, _EXACT_TERMS):
             v, spread, surplus = fresh_draws(model, count), 0.0, 0.0
         else:
-            regions = find_regions(model, from_rows(data(), 256), state["v"][:256])
+            regions = find_regions(model, from_rows(data(), 256), state["v"][:256]).merged()
             draws = weighted_draws(model, regions, 128, sweeps)
             v, spread = draws.v[systematic(draws.weights, count)], draws.spread
             # The log of the largest ratio of a region's share of the chains to its probability.
@@ -178,11 +178,11 @@ class Equilibrium:
     weights of the model's modes against the data.
 
     Attributes:
-        k: The sweeps in an update.
+        k: The most sweeps in an update. A model that mixes quickly within its modes gets fewer.
         chains: How many. A model with many modes gets up to twice as many.
     """
 
-    k: int = 10
+    k: int = 20
     chains: int = 128
 
     def __post_init__(self) -> None:

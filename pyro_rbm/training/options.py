@@ -133,8 +133,8 @@ class FitOptions:
         """These options with the recipe's choices for whatever is None, and the budget in updates."""
         given, size = self.updates or (self.epochs or 0) * updates_per_epoch, machine.weight.numel()
         if isinstance(self.method, Equilibrium):
-            updates = given or min(max(int(0.6 * rows), 4000), 30_000, max(int(5e9 / size), 2000))
-            rate = 0.7 if self.learning_rate is None else self.learning_rate
+            updates = given or min(max(int(rows), 4000), 30_000, max(int(5e9 / size), 2000))
+            rate = 1.0 if self.learning_rate is None else self.learning_rate
             return replace(self, epochs=None, updates=updates, learning_rate=rate, open_ended=not given)
         updates = given or min(max(int(1.2 * rows), 4000), 60_000, max(int(2.4e10 / size), 5000))
         # Adam moves all of a unit's weights at once, and Gaussian inputs are dense, so many of them need a low rate.

@@ -16,7 +16,7 @@ from pyro_rbm import (
     sample,
     use_backend,
 )
-from pyro_rbm.partition import bracket, enumeration, exact
+from pyro_rbm.partition import ais, bracket, enumeration, exact
 
 PAIRINGS = [
     (v, h)
@@ -139,14 +139,17 @@ def narrow_heavy_mode():
     return RBM.from_weights(8 * pattern[:, None], torch.zeros(60), [-8.0 * 30 + 60]), (pattern + 1) / 2
 
 
-def test_a_mode_that_forward_runs_miss_shows_as_a_wide_interval():
+@pytest.mark.parametrize("regions", [False, True])
+def test_a_mode_that_one_path_misses_gets_a_region_or_shows_as_a_wide_interval(regions, monkeypatch):
+    if not regions:
+        monkeypatch.setattr(ais, "find_regions", lambda machine, known, _: ais.Regions.whole(machine, known))
     rbm, pattern = narrow_heavy_mode()
     truth, data = (
         log_partition(rbm).value,
         torch.cat([pattern[None].expand(10, -1), torch.rand(190, 60).round()]),
     )
     z = log_partition(rbm, AIS(sweeps=200), data=data)
-    assert z.forward < truth - 10
+    assert z.width < 0.3 if regions else z.forward < truth - 10
     assert z.lower <= truth <= z.upper
 
 
@@ -158,7 +161,7 @@ def test_dispersed_reverse_starts_find_that_mode_without_data():
 
 def test_reverse_runs_in_a_negligible_mode_do_not_drag_the_estimate_down():
     forward = 100 + 0.1 * torch.randn(100, dtype=torch.float64)
-    z = bracket.bracket(forward, torch.cat([forward[:50] + 0.01, forward[50:] - 40]))
+    z = bracket.bracket(forward, torch.cat([forward[:50] + 0.01, forward[50:] - 40]), forward - torch.inf)
     assert z.lower < 100 < z.upper
     assert z.value == pytest.approx(100, abs=0.05)
 

@@ -233,7 +233,7 @@ def test_a_trainer_can_end_the_run(monkeypatch):
             self.finished = "convergence" if done == 6 else None
 
     monkeypatch.setattr(loop, "trainer_for", Hasty)
-    history = fit(RBM(6, 3), torch.eye(6), batch_size=2, epochs=10)
+    history = fit(RBM(6, 3), torch.eye(6), method=CD(), batch_size=2, epochs=10)
     assert (history.stopped, history["update"]) == ("convergence", [3, 6, 7])
 
 

@@ -22,6 +22,7 @@ from ..batches import Loaded
 from ..centring import restricted
 from ..history import History
 from ..loop import fit_rbm
+from ..negative import Redrawn
 from ..options import FitOptions
 
 _SPARE_WEIGHT = 1e-3  # enough to tell spare hidden units apart, and too little to move the bound
@@ -125,6 +126,10 @@ def _layer_options(
         if feed not in ("samples", "means"):
             raise ValueError(f"feed must be 'samples' or 'means', not {feed!r}.")
         options = FitOptions.of(given).aligned(data)
+        if (
+            feed == "means" and depth and options.method is None
+        ):  # Equilibrium would draw states from the means
+            options = replace(options, method=Redrawn())
         plans.append(_LayerOptions(options, feed == "samples", transpose and fits[depth]))
     return plans
 

@@ -10,7 +10,7 @@ from ...sampling.clusters import k_means, nearest
 from ...sampling.importance import WeightedDraws
 
 _CLUSTERS, _CLUSTERED_ROWS = 24, 1000
-_RIDGE = 0.5  # in units of the statistic squared: a direction in which regions differ by less is left alone
+_RIDGE = 0.05  # a variance that keeps the field small in directions where the draws hardly vary
 _NEWTON_STEPS = 8
 
 
@@ -20,25 +20,26 @@ def distance(shares: Tensor, others: Tensor) -> float:
 
 
 def noise(shares: Tensor, *counts: float) -> float:
-    """The distance that is to be expected between samples of these sizes from one distribution."""
-    return float((shares * (1 - shares)).sqrt().sum()) * math.sqrt(sum(1 / n for n in counts) / (2 * math.pi))
+    """The distance that samples of these sizes from one distribution seldom exceed: its mean and two deviations."""
+    deviation = math.sqrt(sum(1 / n for n in counts))
+    return (
+        float((shares * (1 - shares)).clamp(min=0).sqrt().sum()) / math.sqrt(2 * math.pi) + 0.6
+    ) * deviation
 
 
-def tilt(machine: Machine, draws: WeightedDraws, shares: Tensor) -> Tensor:
-    r"""A field $a$ on the visible units under which the regions of `draws` have the data's `shares`.
+def correction(machine: Machine, draws: WeightedDraws, mean: Tensor, directions: Tensor) -> Tensor:
+    r"""A field $a$ on the visible units, within the span of `directions`, that gives the model the data's `mean`.
 
-    It multiplies each draw's weight by $\exp(a^\top t(v))$. Within the span of the regions' means, Newton's method
-    maximises $a^\top m - \log \sum_n w_n \exp(a^\top t(v_n))$, the likelihood of data whose mean $m$ is that of
-    the regions at those shares. Far-apart modes need only a tiny field, so their shapes hardly change.
+    The field multiplies each draw's weight by $\exp(a^\top t(v))$, so Newton's method can maximise the likelihood
+    $a^\top m - \log \sum_n w_n \exp(a^\top t(v_n))$ without further draws. Modes lie apart along the data's principal
+    directions, so the right mean there means the right weights. A tiny field does it, and their shapes hardly change.
     """
-    statistics, weights = machine.visible.statistic(draws.v).double(), draws.log_weights.softmax(0)
-    statistics -= weights @ statistics
-    present = draws.labels.unique()
-    shares = shares[present] / shares[present].sum().clamp(min=1e-9)
-    within = torch.stack([draws.log_weights.where(draws.labels == k, -torch.inf) for k in present])
-    means = within.softmax(1) @ statistics
-    basis = torch.linalg.svd(means, full_matrices=False).Vh
-    x, goal = statistics @ basis.T, shares.double() @ means @ basis.T
+    statistics, weights = machine.visible.statistic(draws.v), draws.log_weights.softmax(0)
+    x, goal = ((statistics - mean) @ directions).double(), mean.new_zeros(directions.shape[1]).double()
+    # Each gap is shrunk by the share of it that the draws' own noise explains.
+    gap = goal - weights @ x
+    error = weights.square() @ (x - weights @ x).square()
+    goal = weights @ x + gap * (1 - error / gap.square()).nan_to_num(0).clamp(min=0)
     field, ridge = torch.zeros_like(goal), _RIDGE * torch.eye(len(goal)).to(goal)
     for _ in range(_NEWTON_STEPS):
         weights = (draws.log_weights + x @ field).softmax(0)
@@ -46,12 +47,18 @@ def tilt(machine: Machine, draws: WeightedDraws, shares: Tensor) -> Tensor:
         step = torch.linalg.solve(
             centred.T @ (weights[:, None] * centred) + ridge, goal - weights @ x - ridge @ field
         )
-        field += step / (means @ basis.T @ step).abs().max().clamp(min=1)  # at most a nat for any region
-    return (field @ basis).to(machine.weight)
+        field += step / (centred @ step).abs().max().clamp(min=1)  # no draw's weight changes by over a nat
+    return directions @ field.to(directions)
+
+
+def tilted(machine: Machine, draws: WeightedDraws, field: Tensor) -> Tensor:
+    """The draws' log weights for the model with `field` folded into its visible bias."""
+    visible, v = machine.visible.map(Tensor.double), draws.v.double()
+    return draws.log_weights + visible.energy(v) - visible.tilted(field.double()).energy(v)
 
 
 def misplaced_mass(machine: Machine, draws: WeightedDraws, rows: Tensor, count: float) -> float:
-    """The distance between the shares of the data's own clusters in the model and in `rows`, beyond noise.
+    """The distance between the shares of the data's own clusters in the model and in `rows`, less their noise.
 
     Unlike the regions, these clusters also show modes of the data that the model has merged or lost. `count` is the
     number of independent rows behind `rows`.
@@ -62,4 +69,4 @@ def misplaced_mass(machine: Machine, draws: WeightedDraws, rows: Tensor, count: 
     data = data[fitted:] if len(data) > 1 else data
     theirs = torch.bincount(nearest(data, centres), minlength=len(centres)) / len(data)
     ours = draws.weights.new_zeros(len(centres)).index_add_(0, nearest(model, centres), draws.weights)
-    return distance(ours, theirs) - noise((ours + theirs) / 2, min(count / 2, len(data)), draws.effective)
+    return distance(ours, theirs) - noise((ours + theirs) / 2, min(count, len(data)), draws.effective)

@@ -44,11 +44,11 @@ class WeightedChains:
         log_weights = draws.log_weights.log_softmax(0).clamp(min=_LIGHTEST).to(shares)
         stayed = labels == draws.labels
         chains = WeightedChains(draws.v[stayed], log_weights[stayed], regions, machine, shares)
-        chains._resample(labels[stayed], count, always=True)
+        chains.resample(labels[stayed], count, always=True)
         return chains
 
-    def follow(self, changes: Tensor) -> None:
-        r"""Update the weights after a step that changed each chain's $-F$ by `changes`.
+    def follow(self, changes: Tensor) -> Tensor:
+        r"""Update the weights after a step that changed each chain's $-F$ by `changes`, and return their regions.
 
         A region's $\log Z_k$ has changed by about the mean of `changes` there, less half their variance, since the
         chains have already moved to the new model. Differences within a region are left to the sweeps.
@@ -61,18 +61,17 @@ class WeightedChains:
         mean = regions.totals(labels, within * changes)[labels]
         variance = regions.totals(labels, within * (changes - mean).square())[labels]
         self.log_weights = (self.log_weights + mean - variance / 2).log_softmax(0).clamp(min=_LIGHTEST)
-        self._labels = labels
+        return labels
 
-    def spread_out(self) -> None:
-        """Resample if a few chains have come to hold most of their region's weight."""
-        self._resample(self._labels, len(self.v))
-
-    def _resample(self, labels: Tensor, count: int, always: bool = False) -> None:
+    def resample(self, labels: Tensor, count: int, always: bool = False) -> None:
+        """Give each region its due number of chains, if a few have come to hold most of some region's weight."""
         assert self.regions
         assert self.shares is not None
         weights = self.log_weights.exp()
         masses = self.regions.totals(labels, weights)
-        chances = weights / masses[labels] * (masses + self.shares + 2 * _RESERVE)[labels]
+        chances = (
+            weights / masses[labels] * (masses + self.shares + 2 * min(_RESERVE, 0.25 / len(masses)))[labels]
+        )
         chances /= chances.sum()
         if always or chances.square().sum() * _UNEVEN * count > 1:
             chosen = systematic(chances, count)

@@ -21,8 +21,11 @@ from ...core.weights import Weights
 from ..centring import Tensors
 from .spectrum import Spectrum
 
-_MOMENTUM = 0.95
-_DAMPING, _LEAST_DAMPING = 0.3, 0.02  # of a row's own curvature: less learns faster, and favours typical rows
+_MOMENTUM = 0.9
+_DAMPING = (
+    0.5  # of a typical row's own curvature: less learns faster, but favours typical rows over rare ones
+)
+_LEAST_DAMPING = 1.0  # with less, noise drives the units of a small model into saturation
 
 
 class Jacobian(NamedTuple):
@@ -56,39 +59,41 @@ class NaturalGradient:
         velocity: The last step, at a rate of one.
         gain: What the solve does to a direction that the batch does not constrain, which is about one over
             the damping. The prior's gradient is multiplied by it, to stay in balance with the data's.
+        coverage: The share of all rows that a batch holds. What the solve does to rows that recur in every batch,
+            it does to the prior as well, and then the gain is just one over the damping.
     """
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, coverage: float) -> None:
+        self.coverage = coverage
         self.velocity = {name: torch.zeros_like(x) for name, x in tensors.items()}
         self.gain = next(iter(tensors.values())).new_zeros(())
 
+    def halt(self) -> None:
+        """Drop the momentum, and anything that is not finite."""
+        for x in (*self.velocity.values(), self.gain):
+            x.zero_()
+
     def step(
-        self,
-        jacobian: Jacobian,
-        signs: Tensor,
-        curvature: Tensor,
-        prior: Tensors,
-        metric: "Metric",
-        stiffness: float,
+        self, jacobian: Jacobian, signs: Tensor, curvature: Tensor, prior: Tensors, metric: "Metric"
     ) -> Tensors:
         """The next velocity, from $s$, the diagonal of $C$, and the log prior's gradient times $M$."""
         velocity, parts = self.velocity, jacobian.parts
-        whitened = parts | {side: metric.whiten(side, parts[side]) for side in ("visible", "hidden")}
+        whitened = {name: metric.whiten(name, x) for name, x in parts.items()}
         grams = {name: whitened[name] @ x.T for name, x in parts.items()}
         grams["weight"] = grams["visible"] * grams["hidden"]
         gram = sum((grams[name] for name in velocity), torch.zeros_like(grams["weight"]))
-        damping = (_DAMPING * gram.diagonal().median() / len(gram)).clamp(min=_LEAST_DAMPING) * stiffness
+        damping = (_DAMPING * gram.diagonal().median() / len(gram)).clamp(min=_LEAST_DAMPING)
         gram.diagonal().mul_(1 + 1e-5).add_(damping / curvature)  # the factor outweighs the rounding
 
         for name, x in velocity.items():
             x.mul_(_MOMENTUM)
             if name in prior:
                 x.addcmul_(prior[name], self.gain)
-        wanted, probe = signs / curvature - jacobian.times(velocity), signs.sign()
+        wanted, probe = signs / curvature - jacobian.times(velocity), torch.randn_like(signs).sign()
         right = torch.stack([wanted, torch.ones_like(signs), probe], 1)
         solved, constant, probed = torch.cholesky_solve(right, torch.linalg.cholesky_ex(gram).L).T
         solved = solved - constant * (solved.sum() / constant.sum())  # a shift of all rows' F changes nothing
-        self.gain.lerp_(probed @ probe, 0.1)
+        self.gain.lerp_((probed @ probe).lerp(1 / damping, self.coverage), 0.1)
 
         for name, x in velocity.items():
             if name == "weight":
@@ -105,5 +110,8 @@ class Metric(NamedTuple):
     hidden: Spectrum
     weight_decay: float
 
-    def whiten(self, side: str, rows: Tensor) -> Tensor:
-        return getattr(self, side).whiten(rows, self.weight_decay)
+    def whiten(self, name: str, rows: Tensor) -> Tensor:
+        """Rows of one part of a Jacobian, times $M$. Scales and the like are measured by the rows' own spread."""
+        if name in ("visible", "hidden"):
+            return getattr(self, name).whiten(rows, self.weight_decay)
+        return rows / (rows.var(0) + 1)

@@ -31,7 +31,7 @@ class Spectrum(NamedTuple):
         centred, width = (rows - rows.mean(0)) / len(rows) ** 0.5, rows.shape[1]
         if width <= _RANK:
             variances, vectors = torch.linalg.eigh((centred.T @ centred).double())
-            return Spectrum(vectors.flip(1).to(rows), variances.flip(0).clamp(min=0).to(rows))
+            return Spectrum(vectors.flip(1).to(rows).contiguous(), variances.flip(0).clamp(min=0).to(rows))
         with seeded(0, rows.device):
             _, singular, vectors = torch.svd_lowrank(centred, min(_RANK, len(rows)), niter=1)
         left = (centred.square().sum() - singular.square().sum()).clamp(min=0) / (width - len(singular))
@@ -60,5 +60,5 @@ def evidence_decay(weight: Tensor, visible: Spectrum, hidden: Spectrum, rows: fl
     """
     curvatures = torch.outer(visible.variances, hidden.variances)
     determined = float((curvatures / (curvatures + decay)).sum())
-    caution = 1 + min(2 * len(visible.variances) / rows, 3)
+    caution = 1 + min(len(visible.variances) / rows, 3)
     return caution * determined / (rows * float(weight.square().sum()) + 1e-30)

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ... import backends
 from ..._util.distributed import Ranks
@@ -20,27 +21,30 @@ from ..monitor import measure
 from ..negative import Equilibrium
 from ..options import FitOptions
 from ..positive import PositivePhase, RowsWithGaps
-from .balance import misplaced_mass
+from .balance import correction, misplaced_mass, tilted
+from .mixture import mixture_start
 from .natural_gradient import Jacobian, Metric, NaturalGradient
 from .sampler import Sampler
-from .schedule import Schedule
+from .schedule import Point, Schedule
 from .spectrum import Spectrum, evidence_decay
 
 _ROWS_A_STEP = 256  # a larger batch makes several steps, since the solve is cubic in the rows
+_FULL_BATCH, _MANY_ROWS = (
+    100,
+    2000,
+)  # with fewer in a batch or in all, the rate is lowered to keep its noise down
 _REFERENCE_ROWS, _REFERENCE_UNITS = 2**14, 2**24  # the most data that is held to weigh the modes against
-_SPECTRUM_ROWS = 2048
-_REPORT_EVERY = 50, 500  # updates, at least and at most
-_PRIOR_EVERY = 5  # updates for which the prior's gradient is reused
-_SETBACK = 5.0, 0.25  # a loss of so many nats, and of this share of all that was gained, is undone
-_SLOWEST = 0.1  # the factor on the rate that setbacks and swinging modes can lead to
-_SWING = 0.3  # the distance between the regions' weights and the data's shares at which the rate is lowered
-_NUMBERS = "weight_decay", "caution", "last_rate", "due", "remeasure", "log_likelihood"  # for a checkpoint
-_MISPLACED = 0.08  # the share of the mass in the wrong clusters, beyond noise, that earns a warning
+_SURVEYED_ROWS = 2048
+_REPORT_EVERY = 50, 500  # updates, at least and at most, if there is no fixed budget
+_STALE = 0.01  # the share of the weights that the prior may take off before its gradient is renewed
+_DIRECTIONS = 32  # in which the last correction matches the data's mean; it balances that many modes
+_SETTLED, _MISPLACED = 0.01, 0.05  # shares of the mass in the wrong place, beyond noise: to stop, and to warn
+_EXPLAINED = 0.9  # the share of the likelihood's gain from which the clusters alone are a fair model
+_NUMBERS = "weight_decay", "last_rate", "due", "remeasure", "first_gain"  # that a checkpoint holds
 
 
 def with_default_method(rbm: RBM, options: FitOptions) -> FitOptions:
     """Choose `Equilibrium` if no method is given and nothing asks for plain gradient steps."""
-    hidden = rbm.machine().hidden
     needs = {
         "optimizer": options.optimizer is not None,
         "a schedule": options.schedule != "linear",
@@ -50,7 +54,8 @@ def with_default_method(rbm: RBM, options: FitOptions) -> FitOptions:
         "a constrained parameter": bool(rbm.constraints()),
         "a frozen weight": "weight" in rbm.frozen(),
         "hidden units with parameters to learn besides a bias": any(
-            len(part.parameters.keys() - part.fixed) > 1 and not part.quadratic for part in hidden.parts
+            len(part.parameters.keys() - part.fixed) > 1 and not part.quadratic
+            for part in rbm.machine().hidden.parts
         ),
     }
     obstacles = [name for name, present in needs.items() if present]
@@ -69,37 +74,69 @@ class EquilibriumTrainer(RBMTrainer):
 
     A survey measures log Z and each region's probability by annealing. It renews the chains, gives the history its
     likelihood, and tells the schedule how the run is going. After the last one the modes are balanced and checked.
+
+    Attributes:
+        rows: The data that surveys compare the model with.
+        clusters: How many hidden units began as clusters of the data. Their weights do not decay.
+        smoothing: The pull of an imagined row of uniform noise, which keeps the bias of a constant unit finite.
+        mixture: The parameters at that start, whose likelihood exceeds independent units' by `first_gain`.
+        best: The parameters with the highest likelihood so far, to go back to after a setback.
+        due: The update of the next survey.
+        remeasure: The update from which a survey also renews the metric and the weight decay.
     """
+
+    metric: Metric
 
     def __init__(
         self, rbm: RBM, machine: Machine, data: TrainingData, options: FitOptions, ranks: Ranks
     ) -> None:
         super().__init__(rbm, data, options, ranks)
         assert isinstance(options.method, Equilibrium)
-        moments, self.open_ended = data.moments, options.open_ended
-        self.positive = RowsWithGaps(moments.independent) if moments.missing else PositivePhase()
-        self.parameters = Centred(rbm, machine, moments, centring=True)
-        self.weights = machine.weights
-        self.optimizer = NaturalGradient(self.parameters.tensors)
-        self.schedule = Schedule.within(self.updates, fixed=not self.open_ended)
-        self.backend, self.every = backends.choose(machine), self.report_every(data.batches.per_epoch)
+        moments, visible = data.moments, machine.visible
+        self.backend, self.weights = backends.choose(machine), machine.weights
+        self.every = self.report_every(data.batches.per_epoch)
         self.rows = data.batches.head(
-            data.seed, min(_REFERENCE_ROWS, max(_REFERENCE_UNITS // machine.visible.width, 1000))
+            data.seed, min(_REFERENCE_ROWS, max(_REFERENCE_UNITS // visible.width, 1000))
         )
-        self.sampler = Sampler(options.method, machine, self.positive.complete(machine, data.sample))
+        self.grey = not (visible.contains(self.rows) | self.rows.isnan()).all()
+        self.rows = self.rows.repeat(
+            max(self.grey * 4 * _SURVEYED_ROWS // len(self.rows), 1), 1
+        )  # for many draws
+        self.reported = self._drawn(machine, data.sample)
 
-        # The pull of the two imagined rows that keep the bias of a constant unit finite.
-        self.smoothing = moments.independent.mean(torch.zeros_like(machine.visible.bias)) - moments.mean.to(
-            machine.weight
+        self.positive = RowsWithGaps(moments.independent) if moments.missing else PositivePhase()
+        rows, self.clusters = self._complete_rows(machine, len(self.rows)), 0
+        if (
+            self.rate
+            and not data.initialized
+            and not rbm.frozen() - {f"visible_{name}" for name in visible.fixed}
+        ):
+            start, clusters = mixture_start(machine, rows)
+            tensors, self.clusters = ranks.broadcast((start.map(Tensor.cpu).tensors(), clusters))
+            machine = machine.with_tensors(tensors).map(lambda x: x.to(rows.device))
+        self.sampler = Sampler(options.method, machine, rows)
+        self.parameters = Centred(rbm, machine, moments, centring=True)
+        batch = data.batches.size * ranks.size
+        self.optimizer = NaturalGradient(self.parameters.tensors, coverage=min(batch / moments.rows, 1))
+        self.quietening = min(moments.rows / _MANY_ROWS, 1) ** 0.5 * min(
+            batch / min(moments.rows, _FULL_BATCH), 1
         )
-        self.smoothing[machine.visible.continuous_rows] = 0
+        self.schedule = Schedule.within(self.updates, options.open_ended)
+        self.schedule.height = 0.5 if self.clusters else 1.0  # a mixture has less left to learn
+
+        smoothed = visible.map(Tensor.double).matching(moments.mean.double(), prior=1 / (moments.rows + 1))
+        self.smoothing = (smoothed.mean(torch.zeros_like(smoothed.bias)) - moments.mean).to(visible.bias)
+        self.smoothing[visible.continuous_rows] = 0
         self.weight_decay = (
-            min(4 / moments.rows, 0.05) if options.weight_decay is None else options.weight_decay
+            min(4 / moments.rows, 0.5) if options.weight_decay is None else options.weight_decay
         )
-        self.caution, self.last_rate, self.due, self.remeasure = 1.0, 0.0, 0, 0
-        self.log_partition, self.log_likelihood = Estimate.exactly(0.0), -math.inf
-        self.good: Tensors = {}
-        self.prior: Tensors = {}
+        self.last_rate, self.due, self.remeasure, self.stale = 0.0, 0, 0, 0
+        self.log_partition = Estimate.exactly(math.nan)
+        self.best: Tensors = {}
+        self.mixture = (
+            {name: x.clone() for name, x in self.parameters.state().items()} if self.clusters else {}
+        )
+        self.first_gain = 0.0
 
     def machine(self) -> Machine:
         return self.parameters.machine()
@@ -112,34 +149,28 @@ class EquilibriumTrainer(RBMTrainer):
     def update(self, batch: Batch, done: int) -> None:
         if not done:
             self._survey(0)
-        rate = self.rate * self.caution * self.schedule.factor(done)
-        rate *= min(
-            self.data.batches.size * self.ranks.size / min(self.data.moments.rows, 100), 1
-        )  # for its noise
         for rows in batch[0].chunk(-(-len(batch[0]) // _ROWS_A_STEP)):
-            self._step(rows, rate, done)
+            self._step(rows, self.rate * self.quietening * self.schedule.factor(done), done)
         done += 1
         if done == self.schedule.end:
             self._conclude(done)
         elif done >= self.due or done % self.every == 0:
             self._survey(done)
 
-    def _step(self, rows: Tensor, rate: float, done: int) -> None:
-        parameters, coordinates = self.parameters, self.parameters.coordinates()
-        machine = self.backend.accelerated(parameters.machine(coordinates))
-        data = self.positive.sample(machine, rows)
-        model = self.sampler.sample(machine, data.v)
-        v, h = map(torch.cat, zip(data, model))
-        jacobian = Jacobian(self.weights, parameters.row_gradients(machine, coordinates, v, h))
+    # A step
 
-        chains = self.sampler.chains
+    def _step(self, rows: Tensor, rate: float, done: int) -> None:
+        parameters, coordinates, chains = self.parameters, self.parameters.coordinates(), self.sampler.chains
+        machine = self.backend.accelerated(parameters.machine(coordinates))
+        data = self.positive.sample(machine, self._drawn(machine, rows))
+        v, h = map(torch.cat, zip(data, self.sampler.sample(machine, data.v)))
+        jacobian = Jacobian(self.weights, parameters.row_gradients(machine, coordinates, v, h))
         if chains.regions:
-            chains.follow(self.last_rate * jacobian.times(self.optimizer.velocity)[len(rows) :])
+            labels = chains.follow(self.last_rate * jacobian.times(self.optimizer.velocity)[len(rows) :])
+
         positive, negative = rows.new_full((len(rows),), 1 / len(rows)), chains.log_weights.exp()
         signs = torch.cat([positive, -negative])
         curvature = torch.cat([positive, negative.clamp(min=1 / len(negative))]) / 2
-        if done % _PRIOR_EVERY == 0 or not self.prior:
-            self.prior = self._prior(machine)
         for (
             name,
             floor,
@@ -147,157 +178,160 @@ class EquilibriumTrainer(RBMTrainer):
             free = (parameters.tensors[name] > floor) | (signs @ jacobian.parts[name] > 0)
             jacobian.parts[name].mul_(free)
             self.optimizer.velocity[name].mul_(free)
-        stiffness = self.schedule.factor(max(done, 50)) ** -STIFF
-        velocity = self.optimizer.step(jacobian, signs, curvature, self.prior, self.metric, stiffness)
+        if done >= self.stale:
+            self._renew_prior(machine, rate, done)
+        velocity = self.optimizer.step(jacobian, signs, curvature, self.prior, self.metric)
 
         activity = data.h.mean(0)
         self.ranks.average([*velocity.values(), activity])
-        rate *= stiffness
         for name, x in velocity.items():
             parameters.tensors[name].add_(x, alpha=rate)
         parameters.keep_proper()
         parameters.follow(activity)
         self.last_rate = rate
         if chains.regions:
-            chains.spread_out()
+            chains.resample(labels, len(labels))
 
-    def _prior(self, machine: Machine) -> Tensors:
-        """The gradient of the log prior, times the metric."""
+    def _renew_prior(self, machine: Machine, rate: float, done: int) -> None:
+        """The log prior's gradient, times the metric. That is costly, so it is reused while it cannot overshoot."""
         whiten = self.metric.whiten
-        weight = whiten("hidden", whiten("visible", machine.weights.matrix().T).T)
-        return {"weight": -self.weight_decay * weight, "visible": whiten("visible", self.smoothing[None])[0]}
+        weight = pad(machine.weights.matrix()[:, self.clusters :], (self.clusters, 0))
+        weight = whiten("hidden", whiten("visible", weight.T).T)
+        self.prior = {
+            "weight": -self.weight_decay * weight,
+            "visible": whiten("visible", self.smoothing[None])[0],
+        }
+        pull = rate * float(self.optimizer.gain.nan_to_num()) * self.weight_decay**0.5 / 4
+        self.stale = done + int(_STALE / max(pull, _STALE / 10))
 
-    def _survey(self, done: int) -> None:
-        machine = self.machine()
-        finite = all(x.isfinite().all() for x in machine.tensors().values())
-        if finite:
-            rows = self._complete_rows(machine, _SPECTRUM_ROWS)
-            survey = self.sampler.survey(machine, rows, done)
-            log_likelihood = self._log_likelihood(machine, rows, survey.log_partition.value)
-            log_likelihood, swing, interval = self.ranks.broadcast(
-                (log_likelihood, survey.distance, survey.interval)
-            )
-            gained = self.log_likelihood - self.schedule.curve[0][1] if done else 0
-        if self.good and not (
-            finite and log_likelihood >= self.log_likelihood - max(_SETBACK[0], _SETBACK[1] * gained)
-        ):
-            return self._go_back(done)
-        if not finite:
-            raise FloatingPointError
-        self.log_partition, self.log_likelihood, self.due = (
-            survey.log_partition,
-            log_likelihood,
-            done + interval,
-        )
-        self.caution = min(max(self.caution * (0.8 if swing > _SWING else 1.15), _SLOWEST), 1)
-        self._remember()
-        self.schedule.record(done, log_likelihood, float(machine.weight.square().sum()), self.open_ended)
-        if done >= self.remeasure and done < (self.schedule.start + 3 * self.schedule.end) / 4 + 1:
-            self._measure_spectra(machine, rows, done)
-        if DEBUG:
-            print(
-                f"{done} ll {log_likelihood:.2f} K {survey.regions and len(survey.regions)} w {bool(self.sampler.chains.regions)} S {self.sampler.sweeps} sd {survey.draws.spread:.2f} ess {survey.draws.effective:.0f} tv {swing:.2f} caution {self.caution:.2f} d {self.weight_decay:.2g} W2 {self.schedule.curve[-1][2]:.0f} {self.schedule.start}",
-                flush=True,
-            )
-        return None
-
-    def _go_back(self, done: int) -> None:
-        """Return to the last survey's model, at half the rate. The chains stay to watch the mode that broke out."""
-        if DEBUG:
-            print(done, "setback")
-        self.parameters.restore(self.good)
-        for x in self.optimizer.velocity.values():
-            x.zero_()
-        self.optimizer.gain.nan_to_num_(0, 0, 0)
-        self.good, self.prior, self.caution = {}, {}, max(self.caution / 2, _SLOWEST)
-        self._survey(done)
-
-    def _measure_spectra(self, machine: Machine, rows: Tensor, done: int) -> None:
-        hidden = Spectrum.of(machine.hidden.mean(machine.hidden_field(rows)))
-        changes = not done or self.parameters.learned["visible"] or self.data.moments.missing
-        visible = Spectrum.of(machine.visible.statistic(rows)) if changes else self.metric.visible
-        if self.options.weight_decay is None:
-            for _ in range(1 if done else 4 * self.data.initialized):
-                wanted = evidence_decay(
-                    machine.weight, visible, hidden, self.data.moments.rows, self.weight_decay
-                )
-                self.weight_decay = min(max(wanted, self.weight_decay / 2, 1e-7), 2 * self.weight_decay, 1)
-            self.weight_decay = self.ranks.broadcast(self.weight_decay)
-        self.metric, self.prior, self.remeasure = (
-            Metric(visible, hidden, self.weight_decay),
-            {},
-            done + done // 10,
+    def _drawn(self, machine: Machine, rows: Tensor) -> Tensor:
+        """Bits drawn from any grey levels. Left as they are, those would tell the rows from the chains at a glance."""
+        if not self.grey:
+            return rows
+        return rows.where(
+            machine.visible.contains(rows) | rows.isnan(), (torch.rand_like(rows) < rows).to(rows)
         )
 
     def _complete_rows(self, machine: Machine, count: int) -> Tensor:
-        return self.positive.complete(machine, self.rows[:count])
+        return self.positive.complete(machine, self._drawn(machine, self.rows[:count]))
 
-    def _log_likelihood(self, machine: Machine, rows: Tensor, log_partition: float) -> float:
-        return -float(machine.free_energy(rows).double().mean()) - log_partition
+    # A survey
+
+    def _survey(self, done: int, last: bool = False, again: bool = False) -> None:
+        machine, gain, swing, spread = self.machine(), -math.inf, 0.0, 0.0
+        if all(x.isfinite().all() for x in machine.tensors().values()):
+            rows, independent = self._complete_rows(machine, _SURVEYED_ROWS), self.data.moments.independent
+            survey = self.sampler.survey(machine, rows, done)
+            self.log_partition, swing, spread = survey.log_partition, survey.distance, survey.draws.spread
+            gain = float((independent.energy(rows) - machine.free_energy(rows)).double().mean())
+            gain += (
+                float(independent.log_normalizer(torch.zeros_like(independent.bias)))
+                - survey.draws.log_partition
+            )
+        gain, swing, spread, interval = self.ranks.broadcast((gain, swing, spread, self.sampler.interval))
+        point = Point(done, gain, float(machine.weight[:, self.clusters :].square().sum()), self.weight_decay)
+        self.first_gain = self.first_gain if done else gain
+        if done and not again:
+            # At the end no noise is left, so any loss beyond the survey's own error is a setback.
+            spoiled = last and point.loss_from(self.schedule.curve[self.schedule.best]) > 1 + 3 * spread
+            if spoiled or self.schedule.is_setback(
+                point
+            ):  # the chains stay, to watch the mode that broke out
+                return self._go_back(self.best, done)
+        if self.schedule.record(point, swing):
+            self.best = {name: x.clone() for name, x in self.parameters.state().items()}
+        if again or self.remeasure <= done <= (self.schedule.start + 3 * self.schedule.end) / 4:
+            self._measure_spectra(machine, rows, done)
+        self.due, self.stale = done + interval, 0
+        return None
+
+    def _go_back(self, parameters: Tensors, done: int) -> None:
+        self.parameters.restore(parameters)
+        self.optimizer.halt()
+        self.sampler.wary, self.weight_decay = True, self.schedule.go_back()
+        self._survey(done, again=True)
+
+    def _measure_spectra(self, machine: Machine, rows: Tensor, done: int) -> None:
+        h = machine.hidden.mean(machine.hidden_field(rows))
+        hidden, weight = Spectrum.of(h), machine.weight[:, self.clusters :]
+        changes = not done or self.parameters.learned["visible"] or self.data.moments.missing
+        visible = Spectrum.of(machine.visible.statistic(rows)) if changes else self.metric.visible
+        if self.options.weight_decay is None and weight.numel():
+            free = Spectrum.of(h[:, self.clusters :]) if self.clusters else hidden
+            for _ in range(1 if done else 8 * self.data.initialized):
+                wanted = evidence_decay(weight, visible, free, self.data.moments.rows, self.weight_decay)
+                self.weight_decay = min(max(wanted, self.weight_decay / 2, 1e-7), 2 * self.weight_decay, 1)
+            self.weight_decay = self.ranks.broadcast(self.weight_decay)
+        self.metric, self.remeasure = Metric(visible, hidden, self.weight_decay), done + done // 10
+
+    # The end
 
     def _conclude(self, done: int) -> None:
-        """Balance the modes and check them. If they are still off, train on, or say so if the budget has ended."""
-        self._survey(done)
-        rows = self._complete_rows(self.machine(), len(self.rows))
-        for attempt in range(3):
-            survey = self.sampler.survey(self.machine(), rows, done, thorough=True)
-            field = survey.correction() if "visible" in self.parameters.tensors else None
-            settled, field = self.ranks.broadcast((survey.balanced, None if field is None else field.cpu()))
-            if DEBUG:
-                print(
-                    f"final K {survey.regions and len(survey.regions)} S {self.sampler.sweeps} sd {survey.draws.spread:.2f} ess {survey.draws.effective:.0f} tv {survey.distance:.3f} {settled}"
-                )
-            if field is None or attempt == 2 or not self.rate:
-                break
-            self.parameters.tensors["visible"] += field.to(rows.device)
-            survey = survey.tilted(field.to(rows.device))
-            if settled := self.ranks.broadcast(survey.balanced and survey.draws.effective > 200):
-                break
-        self.log_partition = survey.log_partition
-        self._remember()
-        misplaced = self.ranks.broadcast(
-            misplaced_mass(self.machine(), survey.draws, rows, self.data.moments.rows)
-        )
-        if DEBUG:
-            print("misplaced", misplaced)
-        if not settled and done < self.updates:
-            return self.schedule.extend(done, self.updates)
-        if self.open_ended and settled:
+        """Balance the modes and check them. If they are still off, train on, or say so if that does not help."""
+        self._survey(done, last=True)
+        error, gain = self._balance(done), self.schedule.curve[self.schedule.best].gain
+        if error > _MISPLACED and self.mixture and self.first_gain > _EXPLAINED * gain:
+            self._go_back(self.mixture, done)  # training has let in more stray modes than it could keep down
+            error = self._balance(done)
+        elif error > _SETTLED and self.schedule.extend(done, self.updates, error):
+            return
+        if self.options.open_ended and (error <= _SETTLED or done < self.updates):
             self.finished = "convergence"
-        if (
-            misplaced > _MISPLACED
-            and survey.regions
-            and len(survey.regions) > 1
-            and survey.draws.effective > 100
-            and not self.ranks.rank
-        ):
-            remedy = "Give it more hidden units." if self.finished else "Train it for more updates."
+        if error > _MISPLACED and not self.ranks.rank:
+            remedy = (
+                "Give it more hidden units."
+                if self.finished
+                else "Give it more updates, or more hidden units."
+            )
             warnings.warn(
-                f"The model's modes do not have the data's weights: at least {misplaced:.0%} of its mass lies in the "
-                f"wrong clusters. {remedy} compare(data, sample(rbm, 1000)) shows which.",
+                f"The model's modes do not have the data's weights: at least {error:.0%} of its mass is misplaced. "
+                f"{remedy} compare(data, sample(rbm, 1000)) shows where.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return None
+
+    def _balance(self, done: int) -> float:
+        """Correct the visible bias against a thorough survey, and return the share of the mass that is misplaced."""
+        rows = self._complete_rows(self.machine(), len(self.rows))
+        for _ in range(3):  # a large correction leaves few effective draws, and needs a new survey
+            machine = self.machine()
+            survey = self.sampler.survey(machine, rows, done, thorough=True)
+            if not (self.rate and "visible" in self.parameters.tensors):
+                break
+            mean, before = machine.visible.statistic(rows).mean(0) + self.smoothing, survey.draws.effective
+            field = correction(machine, survey.draws, mean, self.metric.visible.vectors[:, :_DIRECTIONS])
+            field *= before > 2 * _DIRECTIONS
+            self.ranks.average([field])
+            survey = replace(
+                survey, draws=replace(survey.draws, log_weights=tilted(machine, survey.draws, field))
+            )
+            self.parameters.tensors["visible"] += field
+            if self.ranks.broadcast(survey.draws.effective > before / 2):
+                break
+        self.log_partition = survey.log_partition
+        misplaced = misplaced_mass(self.machine(), survey.draws, rows, self.data.moments.rows)
+        clustered = survey.weighed or (len(survey.regions) > 1 and survey.draws.effective > 100)
+        return self.ranks.broadcast(max(misplaced, survey.excess) if clustered else 0.0)
+
+    # For the loop
 
     def write(self) -> None:
         super().write()
         if self.rate and self.sampler.landmarks is not None:
-            layer = self.model.visible
-            v = self.sampler.landmarks.to("cpu", layer.storage or layer.bias.dtype)
+            v = self.sampler.landmarks.to("cpu", self.model.visible.storage or self.rows.dtype)
             self.model.landmarks = Landmarks(v, Landmarks.key_of(self.model.machine()))
 
     def report(self) -> dict[str, float]:
-        return measure(self.machine(), self.data.sample, self.data.validation, self.log_partition)
+        return measure(self.machine(), self.reported, self.data.validation, self.log_partition)
 
     def state(self) -> Tensors:
-        """A survey comes just before each checkpoint, so `good` and `prior` follow from the rest."""
         numbers = {name: getattr(self, name) for name in _NUMBERS} | asdict(self.schedule)
         own = self.sampler.state() | {"gain": self.optimizer.gain}
         for side in ("visible", "hidden"):
             own |= prefixed(side, getattr(self.metric, side)._asdict())
         return (
             prefixed("parameters", self.parameters.state())
+            | prefixed("best", self.best)
             | prefixed("velocity", self.optimizer.velocity)
             | prefixed("numbers", {name: torch.from_numpy(np.array(x)) for name, x in numbers.items()})
             | prefixed("chains", own)
@@ -306,20 +340,14 @@ class EquilibriumTrainer(RBMTrainer):
     def restore(self, state: Tensors) -> None:
         numbers = {name: x.tolist() for name, x in group("numbers", state).items()}
         vars(self).update({name: numbers.pop(name) for name in _NUMBERS})
-        self.schedule = Schedule(**numbers)
+        curve = [Point(*point) for point in numbers.pop("curve")]
+        self.schedule = Schedule(**numbers, curve=curve)
         state = {name: x.to(self.rows.device) for name, x in state.items()}
         self.parameters.restore(group("parameters", state))
-        own = group("chains", state)
+        own, self.best = group("chains", state), group("best", state)
         self.optimizer.velocity = {name: state[f"velocity/{name}"] for name in self.optimizer.velocity}
         self.optimizer.gain = own["gain"]
         self.metric = Metric(
             Spectrum(**group("visible", own)), Spectrum(**group("hidden", own)), self.weight_decay
         )
         self.sampler.restore(own, self.machine())
-        self._remember()
-
-    def _remember(self) -> None:
-        self.good, self.prior = {name: x.clone() for name, x in self.parameters.state().items()}, {}
-
-
-DEBUG, STIFF = 0, 0.0

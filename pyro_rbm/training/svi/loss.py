@@ -22,6 +22,7 @@ from ...data.arrays import ANYTHING, as_values
 from ...mcmc.target import flattened
 from ...models.distribution import RBMDistribution
 from ...partition.exact import exact_log_partition, is_small
+from ...sampling.completion import with_noise
 from ...tracing.graph import ModelGraph
 from ...tracing.probes import confirmed
 from ...tracing.site import Values, is_bookkeeping, refusal, unwrap
@@ -277,5 +278,4 @@ class _Completion(Messenger):
             self.incomplete[name], msg["value"] = v, v.nan_to_num()  # an energy's chains fill these in later
             if isinstance(rbm, RBMDistribution):
                 v, machine = v.expand(torch.broadcast_shapes(v.shape, rbm.shape())), rbm.machine.detach()
-                guess = machine.visible.draw(v.new_zeros(*v.shape[:-1], machine.visible.width))
-                msg["value"] = _sweep(machine, torch.where(v.isnan(), guess, v), self.sweeps, ~v.isnan())
+                msg["value"] = _sweep(machine, with_noise(machine.visible, v), self.sweeps, ~v.isnan())
