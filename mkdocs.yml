@@ -36,6 +36,7 @@ nav:
       - sampling.md
       - diagnostics.md
       - training.md
+      - equilibrium.md
       - likelihood.md
       - dbn.md
       - data.md
@@ -47,6 +48,7 @@ nav:
   - Measurements:
       - performance.md
       - results/index.md
+      - results/equilibrium.md
       - results/likelihood.md
       - results/diagnostics.md
       - results/dbn.md

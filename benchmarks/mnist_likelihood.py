@@ -1,37 +1,26 @@
-"""Train a 784×500 RBM on the fixed binarised MNIST, and score it on the test split in both directions."""
+"""Train a 784×500 RBM on MNIST, and score it on the test split of the fixed binarisation, in both directions."""
 
 import time
+from pathlib import Path
 
-import numpy as np
 import pyro
 import torch
 
-from pyro_rbm import AIS, PCD, RBM, fit, load, log_likelihood, save
+from pyro_rbm import AIS, RBM, datasets, fit, load, log_likelihood, save
 
 from .common import OUTPUT, binarized_mnist, parser, table
 
-# The long recipe was chosen on the validation split, whose rows then join the training data.
-RECIPES = {
-    "default": (("train",), {}),
-    "long": (
-        ("train", "valid"),
-        {
-            "method": PCD(k=20, restart=0.002),
-            "updates": 100_000,
-            "learning_rate": 2.5e-3,
-            "weight_decay": 2e-4,
-        },
-    ),
-}
+# The long recipe trains on the 60,000 training images as grey levels, as Grosse and Salakhutdinov (2015) did.
+RECIPES = {"default": {}, "long": {"updates": 24_000, "batch_size": 200, "weight_decay": 1e-4}}
 
 
-def row(name: str, splits: dict[str, np.ndarray], reuse: bool) -> list[object]:
+def row(name: str, folder: Path, reuse: bool) -> list[object]:
     pyro.set_rng_seed(0)
-    (used, options), path = RECIPES[name], OUTPUT / f"mnist_{name}.safetensors"
-    cost = "not measured"
+    splits, path, cost = binarized_mnist(folder), OUTPUT / f"mnist_{name}.safetensors", "not measured"
     if not reuse:
+        rows = splits["train"] if name == "default" else datasets.mnist(folder / "mnist")[0]
         rbm, started = RBM(784, 500), time.process_time()
-        fit(rbm, np.concatenate([splits[split] for split in used]), **options)
+        fit(rbm, rows, **RECIPES[name])
         cost = f"{(time.process_time() - started) / 60:.1f} on {torch.get_num_threads()} thread(s)"
         OUTPUT.mkdir(exist_ok=True)
         save(rbm, path)
@@ -44,6 +33,5 @@ if __name__ == "__main__":
     arguments.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=list(RECIPES))
     arguments.add_argument("--reuse", action="store_true", help="score the models that an earlier run saved")
     chosen = arguments.parse_args()
-    data = binarized_mnist(chosen.data)
     header = ["Recipe", "CPU minutes", "Test, AIS", "Test, reverse AIS", "Estimate"]
-    table(header, (row(name, data, chosen.reuse) for name in chosen.recipes))
+    table(header, (row(name, chosen.data, chosen.reuse) for name in chosen.recipes))
