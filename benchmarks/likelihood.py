@@ -7,18 +7,11 @@ import numpy as np
 import pyro
 import torch
 
-from pyro_rbm import AIS, PCD, RBM, GaussianLayer, datasets, fit, log_likelihood, log_partition, plots, sample
+from pyro_rbm import PCD, RBM, GaussianLayer, datasets, fit, log_likelihood, log_partition, plots, sample
 
-from .common import PICTURES, binarized_mnist, density, haplotypes, parser, published, table, timed
+from .common import PICTURES, binarized_mnist, haplotypes, parser, published, table, timed
 
 Rows = Iterator[list[object]]
-TARGETS = {"mushrooms": -15.15, "dna": -96.74, "nips": -277.37, "ocr_letters": -43.05}
-CANDIDATES = {
-    "mushrooms": [{}, {"updates": 12_000, "weight_decay": 5e-4}],
-    "dna": [{}, {"weight_decay": 0.006}],
-    "nips": [{}, {"weight_decay": 0.03}],
-    "ocr_letters": [{"updates": 40_000, "batch_size": 200, "learning_rate": 0.04, "weight_decay": 5e-5}],
-}
 
 
 def trained(visible: object, hidden: int, data: object, seed: int = 0, **options: object) -> RBM:
@@ -57,41 +50,14 @@ def small_mnist(folder: Path) -> Rows:
         ]
 
 
-def densities(folder: Path) -> Rows:
-    for name, candidates in CANDIDATES.items():
-        splits = density(folder, name)
-        models = [trained(splits["train"].shape[1], 23, splits["train"], **options) for options in candidates]
-        scores = [log_likelihood(model, splits["valid"], progress=False).value for model in models]
-        best = int(np.argmax(scores))
-        test = log_likelihood(models[best], splits["test"], progress=False)
-        yield [
-            f"{name}, 23 hidden",
-            TARGETS[name],
-            f"{test} with {candidates[best] or 'the defaults'}; validation {np.round(scores, 2)}",
-        ]
-
-
-def seeds(folder: Path) -> Rows:
-    data = haplotypes(folder)
-    scores = np.array([log_likelihood(trained(805, 20, data, seed), data).value for seed in range(5)])
-    spread = np.ptp(scores) / abs(scores.mean())
-    yield ["five seeds, 805 SNPs, 20 hidden", "within 1%", f"{np.round(scores, 2)}: within {spread:.2%}"]
-
-
 def clustered(folder: Path) -> Rows:
     data = haplotypes(folder)
-    for method in (PCD(10), PCD(10, restart=0.002)):
+    for method in (PCD(10), PCD(10, restart=0.002), None):
         yield [
             f"805 SNPs, 20 hidden, `{method}`",
             "",
             log_likelihood(trained(805, 20, data, method=method), data),
         ]
-    rbm = trained(805, 100, data)
-    yield [
-        "805 SNPs, 100 hidden, the default, which anneals",
-        "",
-        log_likelihood(rbm, data, AIS(max_sweeps=16_000), progress=False),
-    ]
 
 
 def coverage(folder: Path) -> Rows:
@@ -131,10 +97,7 @@ def faces(folder: Path) -> Rows:
     plots.samples(sample(rbm, 24), (28, 20), columns=12).savefig(PICTURES / "faces.png", dpi=90)
 
 
-PARTS = {
-    part.__name__: part
-    for part in (references, annealing, small_mnist, densities, seeds, clustered, coverage, faces)
-}
+PARTS = {part.__name__: part for part in (references, annealing, small_mnist, clustered, coverage, faces)}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)

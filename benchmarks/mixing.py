@@ -7,7 +7,17 @@ import pyro
 import torch
 from sklearn.cluster import KMeans
 
-from pyro_rbm import RBM, BlockGibbs, ParallelTempering, VectorizedMCMC, coupling_bound, diagnose, fit, sample
+from pyro_rbm import (
+    RBM,
+    BlockGibbs,
+    ParallelTempering,
+    Redrawn,
+    VectorizedMCMC,
+    coupling_bound,
+    diagnose,
+    fit,
+    sample,
+)
 
 from .common import haplotypes, parser, published, seconds, table
 
@@ -60,7 +70,7 @@ def tempering(folder: Path) -> None:
     axes = torch.linalg.svd(data - data.mean(0), full_matrices=False).Vh[:2].T
     clusters = KMeans(CLUSTERS, n_init=10, random_state=0).fit((data @ axes).numpy())
     centres, rbm = torch.from_numpy(clusters.cluster_centers_), RBM(805, 100)
-    fit(rbm, data, progress=False)
+    fit(rbm, data, method=Redrawn(), progress=False)
     # Both samplers start in equilibrium, so that a slide out of a start is not counted as mixing.
     starts = {"v": finished(ParallelTempering(rbm), 1, 4000, 32, save_warmup=False).get_samples()["v"]}
     rows = []

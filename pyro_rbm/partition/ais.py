@@ -23,10 +23,8 @@ from ..sampling.tempered_chains import Path, TemperedChains
 from .bracket import bracket, combined, stand_out
 from .estimate import Estimate
 
-_FIRST_SWEEPS, _SHORT_SWEEPS = (
-    250,
-    32,
-)  # of the first runs over the whole space, and in regions that may be simple
+_FIRST_SWEEPS = 250
+_SHORT_SWEEPS = 32  # which are enough in the regions of a simple mixture
 _GROWTH = 4
 _PIECES = 16  # of the schedule, whose joints move from one round to the next
 _RUNGS = 8

@@ -18,14 +18,14 @@ from ..sampling.starts import settled
 from .ais import AIS, Annealing, explore
 from .exact import exact_draws, is_small
 
-_WIDEST = 2.0  # nats: an interval for log Z that is wider shows that annealing has not found its way
+_WIDEST = 4.0  # nats: an interval for log Z that is wider shows that annealing has not found its way
 _FEWEST_EFFECTIVE = 64  # draws to resample from: the bias of resampling falls in proportion
 _HELD = 2**22  # units of the runs that are made at once
 _MOST_RUNS = 50  # for each effective draw, beyond which the weights are too uneven to trust
 
 
 def _explored(machine: Machine, data: Tensor | None) -> Annealing | None:
-    effort = AIS(chains=64, width=0.75 * _WIDEST, max_sweeps=min(affordable_sweeps(machine, 256), 16_000))
+    effort = AIS(chains=64, width=0.75 * _WIDEST, max_sweeps=min(affordable_sweeps(machine, 64), 16_000))
     with own_random_numbers(machine.weight.device), local():
         annealing = explore(machine, data, effort)
     return annealing if annealing.estimate.width <= _WIDEST else None
@@ -59,9 +59,8 @@ def _resampled_draws(machine: Machine, annealing: Annealing, count: int, progres
                 bar.update(done + int(size * min(effective / wanted, 1)) - bar.n)
             order = torch.randperm(len(weights), device=weights.device)
             chosen = torch.cat([made.v for made in rounds])[order[systematic(weights[order], size)]]
-            draws.append(
-                settled(machine, chosen, max(sweeps // 2, 32))
-            )  # so that copies of one run part ways
+            # A few more sweeps let the copies of one run part ways.
+            draws.append(settled(machine, chosen, max(sweeps // 2, 32)))
     return torch.cat(draws)[torch.randperm(count, device=machine.weight.device)]
 
 

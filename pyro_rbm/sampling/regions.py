@@ -20,14 +20,11 @@ from .modes import ascend
 from .starts import from_rows, settled
 
 _SETTLING = 8  # sweeps in which a state falls into a mode
-_LAG = 12  # sweeps
-_SLOWLY_LEFT, _RARELY_LEFT = (
-    0.55,
-    0.88,
-)  # the shares of their chains that fine and coarse regions keep for so long
+# The shares of their chains that fine and coarse regions keep over `_LAG` sweeps.
+_SLOWLY_LEFT, _RARELY_LEFT, _LAG = 0.55, 0.88, 12
 _CELLS = (32, 64, 128)  # the clusters that regions are made of; more are used if most prove to be modes
 _FURTHER_CELLS = 32  # for modes that hold none of the known states
-_LIGHTER = 3.0  # nats of mean-field bound
+_LIGHTER = 3.0  # nats of mean-field bound below its region's states, past which a candidate is no member
 _NEGLIGIBLE = 15.0  # nats of mean-field bound below the known states, past which such a mode is ignored
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, count, islice, pairwise, repeat
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyro.util
@@ -38,10 +38,12 @@ class Batches(ABC):
     Attributes:
         per_epoch: The batches in a pass over the data.
         size: This rank's rows in a full batch.
+        shuffled: Whether the rows surely come in a random order.
     """
 
     per_epoch: int
     size: int
+    shuffled: ClassVar[bool] = False
 
     @abstractmethod
     def epoch(self, seed: int) -> Iterator[Batch]:
@@ -60,10 +62,11 @@ class Batches(ABC):
         epochs = (self.epoch(derive(seed, 1, epoch)) for epoch in count(first // self.per_epoch))
         return islice(chain.from_iterable(epochs), first % self.per_epoch, None)
 
-    def head(self, seed: int, rows: int) -> Tensor:
-        """About so many rows from the first batches, or all of this rank's if there are fewer."""
-        batches = islice(self.stream(seed), min(self.per_epoch, rows // self.size + 1))
-        return torch.cat([v for v, _ in batches])
+    def sample(self, seed: int, rows: int) -> Tensor:
+        """About so many rows that stand for the data, or all of this rank's if there are fewer."""
+        count = min(self.per_epoch, rows // self.size + 1)
+        stride = 1 if self.shuffled else self.per_epoch // count  # a loader's rows may be sorted
+        return torch.cat([v for v, _ in islice(self.stream(seed), 0, count * stride, stride)])
 
 
 def batches_for(rbm: RBM, data: Any, options: FitOptions, ranks: Ranks) -> Batches:
@@ -109,6 +112,7 @@ class Shuffled(Batches):
         subset: The numbers of the rows to draw batches from, if not all.
     """
 
+    shuffled: ClassVar[bool] = True
     rows: Rows
     batch_size: int
     ranks: Ranks = _ALONE

@@ -19,7 +19,8 @@ from .base import BaseTrainer, RBMTrainer, TrainingData, require_no_priors
 from .batches import Batches, batches_for, digest
 from .centring import initial_machine
 from .checkpoint import Checkpoint, Progress
-from .equilibrium.trainer import EquilibriumTrainer, with_default_method
+from .equilibrium.choice import with_default_method
+from .equilibrium.trainer import EquilibriumTrainer
 from .fused import FusedTrainer
 from .graph import graphed
 from .history import History
@@ -169,7 +170,7 @@ def fit_rbm(rbm: RBM, data: Any, options: FitOptions) -> History:
     if not initialized:
         machine = initial_machine(rbm, machine, moments, options.sparsity)
     with seeded(derive(progress.seed, 0, 0, ranks.rank), device):
-        sample = batches.head(progress.seed, min(_SAMPLE_ROWS, (options.updates or 0) * batches.size))
+        sample = batches.sample(progress.seed, min(_SAMPLE_ROWS, (options.updates or 0) * batches.size))
         trainer = trainer_for(
             rbm,
             machine,

@@ -38,9 +38,8 @@ def isolated_clusters(points: Tensor) -> Tensor:
     centres = centres[counts >= min(_FEWEST, int(counts.max()))]
     labels, origin = nearest(others, centres), centres.mean(0)
     scores, members = (others - origin) @ (centres - origin).T, one_hot(labels, len(centres)).T.to(points)
-    along = (
-        scores.gather(1, labels[:, None]) - scores
-    )  # each point's place on the line from every centre to its own
+    # Each point's place along the line from every centre to its own.
+    along = scores.gather(1, labels[:, None]) - scores
     members /= members.sum(1, keepdim=True)
     mean = members @ along
     variance = members @ (along - mean[labels]).square()

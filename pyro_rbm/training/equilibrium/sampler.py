@@ -20,19 +20,14 @@ from ..positive import Samples
 from .balance import distance, noise
 from .chains import WeightedChains
 
-_EVERY_UPDATE, _EVERY_SURVEY, _AT_THE_END = (
-    2**18,
-    2**26,
-    2**28,
-)  # terms of an enumeration that can be afforded
+# The terms of an enumeration that can be afforded.
+_EVERY_UPDATE, _EVERY_SURVEY, _AT_THE_END = 2**18, 2**26, 2**28
 _SEEDS, _SEARCHES = 384, 128  # rows of the data and recombined states from which regions are found
 _RUNS = 512  # of annealing, if there are several regions; an eighth as many if there is one
 _THOROUGH = 16  # times as many runs in the last survey
 _SHORTEST, _LONGEST = 8, 256  # sweeps in each of `_RUNS` runs
-_GOOD_SPREAD, _WORST_SPREAD = (
-    1.5,
-    4.0,
-)  # of log weights that beat plain chains, and that beat chains that failed
+# The spreads of log weights that beat plain chains, and that beat plain chains which have failed.
+_GOOD_SPREAD, _WORST_SPREAD = 1.5, 4.0
 _SHARE = 0.3  # the surveys' sweeps over those of the chains: more keeps the modes' weights closer
 _FEWEST_SWEEPS = 5  # in an update
 _SOONEST = 25  # updates between two surveys
@@ -94,9 +89,8 @@ class Sampler:
         if self.exact:
             v = self.chains.v = fresh_draws(machine, self.method.chains)
             return Samples(v, machine.hidden.mean(machine.hidden_field(v)))
-        k = min(
-            self.method.k, max(self.sweeps // 2, _FEWEST_SWEEPS)
-        )  # what anneals quickly also mixes quickly
+        # A model that anneals quickly also mixes quickly within its regions.
+        k = min(self.method.k, max(self.sweeps // 2, _FEWEST_SWEEPS))
         # A plain chain now and then restarts from the data, so that no mode is left without chains.
         persistent = PCD(k, restart=0 if self.chains.regions else 0.002)
         return persistent.sample(machine, data, {"v": self.chains.v})

@@ -20,20 +20,17 @@ from ..centring import Centred, Tensors
 from ..monitor import measure
 from ..negative import Equilibrium
 from ..options import FitOptions
-from ..positive import PositivePhase, RowsWithGaps
 from .balance import correction, misplaced_mass, tilted
 from .mixture import mixture_start
 from .natural_gradient import Jacobian, Metric, NaturalGradient
+from .reference import Reference
 from .sampler import Sampler
 from .schedule import Point, Schedule
 from .spectrum import Spectrum, evidence_decay
 
 _ROWS_A_STEP = 256  # a larger batch makes several steps, since the solve is cubic in the rows
-_FULL_BATCH, _MANY_ROWS = (
-    100,
-    2000,
-)  # with fewer in a batch or in all, the rate is lowered to keep its noise down
-_REFERENCE_ROWS, _REFERENCE_UNITS = 2**14, 2**24  # the most data that is held to weigh the modes against
+# With fewer rows in a batch, or in all, the rate is lowered to keep its noise down.
+_FULL_BATCH, _MANY_ROWS = 100, 2000
 _SURVEYED_ROWS = 2048
 _REPORT_EVERY = 50, 500  # updates, at least and at most, if there is no fixed budget
 _STALE = 0.01  # the share of the weights that the prior may take off before its gradient is renewed
@@ -43,32 +40,6 @@ _EXPLAINED = 0.9  # the share of the likelihood's gain from which the clusters a
 _NUMBERS = "weight_decay", "last_rate", "due", "remeasure", "first_gain"  # that a checkpoint holds
 
 
-def with_default_method(rbm: RBM, options: FitOptions) -> FitOptions:
-    """Choose `Equilibrium` if no method is given and nothing asks for plain gradient steps."""
-    needs = {
-        "optimizer": options.optimizer is not None,
-        "a schedule": options.schedule != "linear",
-        "centring=False": not options.centring,
-        "sparsity": options.sparsity is not None,
-        "observed hidden values": options.hidden is not None,
-        "a constrained parameter": bool(rbm.constraints()),
-        "a frozen weight": "weight" in rbm.frozen(),
-        "hidden units with parameters to learn besides a bias": any(
-            len(part.parameters.keys() - part.fixed) > 1 and not part.quadratic
-            for part in rbm.machine().hidden.parts
-        ),
-    }
-    obstacles = [name for name, present in needs.items() if present]
-    if isinstance(options.method, Equilibrium) and obstacles:
-        raise ValueError(
-            f"Equilibrium takes natural gradient steps, which do not go with {obstacles[0]}. Leave method out, "
-            "or pass Redrawn(), PCD(k) or CD(k)."
-        )
-    if options.method is None and options.learning_rate is None and not obstacles:  # a rate alone is Adam's
-        return replace(options, method=Equilibrium())
-    return options
-
-
 class EquilibriumTrainer(RBMTrainer):
     """Natural gradient steps against weighted chains, with a survey of the model's regions every so often.
 
@@ -76,9 +47,7 @@ class EquilibriumTrainer(RBMTrainer):
     likelihood, and tells the schedule how the run is going. After the last one the modes are balanced and checked.
 
     Attributes:
-        rows: The data that surveys compare the model with.
         clusters: How many hidden units began as clusters of the data. Their weights do not decay.
-        smoothing: The pull of an imagined row of uniform noise, which keeps the bias of a constant unit finite.
         mixture: The parameters at that start, whose likelihood exceeds independent units' by `first_gain`.
         best: The parameters with the highest likelihood so far, to go back to after a setback.
         due: The update of the next survey.
@@ -92,51 +61,34 @@ class EquilibriumTrainer(RBMTrainer):
     ) -> None:
         super().__init__(rbm, data, options, ranks)
         assert isinstance(options.method, Equilibrium)
-        moments, visible = data.moments, machine.visible
         self.backend, self.weights = backends.choose(machine), machine.weights
-        self.every = self.report_every(data.batches.per_epoch)
-        self.rows = data.batches.head(
-            data.seed, min(_REFERENCE_ROWS, max(_REFERENCE_UNITS // visible.width, 1000))
+        self.every, self.reference = (
+            self.report_every(data.batches.per_epoch),
+            Reference(data, machine.visible),
         )
-        self.grey = not (visible.contains(self.rows) | self.rows.isnan()).all()
-        self.rows = self.rows.repeat(
-            max(self.grey * 4 * _SURVEYED_ROWS // len(self.rows), 1), 1
-        )  # for many draws
-        self.reported = self._drawn(machine, data.sample)
+        self.reported = self.reference.drawn(data.sample)
 
-        self.positive = RowsWithGaps(moments.independent) if moments.missing else PositivePhase()
-        rows, self.clusters = self._complete_rows(machine, len(self.rows)), 0
-        if (
-            self.rate
-            and not data.initialized
-            and not rbm.frozen() - {f"visible_{name}" for name in visible.fixed}
-        ):
+        rows, self.clusters = self.reference.rows(machine), 0
+        fixed = {f"visible_{name}" for name in machine.visible.fixed}
+        if self.rate and not data.initialized and rbm.frozen() <= fixed:
             start, clusters = mixture_start(machine, rows)
             tensors, self.clusters = ranks.broadcast((start.map(Tensor.cpu).tensors(), clusters))
             machine = machine.with_tensors(tensors).map(lambda x: x.to(rows.device))
         self.sampler = Sampler(options.method, machine, rows)
-        self.parameters = Centred(rbm, machine, moments, centring=True)
-        batch = data.batches.size * ranks.size
-        self.optimizer = NaturalGradient(self.parameters.tensors, coverage=min(batch / moments.rows, 1))
-        self.quietening = min(moments.rows / _MANY_ROWS, 1) ** 0.5 * min(
-            batch / min(moments.rows, _FULL_BATCH), 1
-        )
+        self.parameters = Centred(rbm, machine, data.moments, centring=True)
+        self.best, self.mixture = self._snapshot(), self._snapshot() if self.clusters else {}
+
+        count, batch = data.moments.rows, data.batches.size * ranks.size
+        self.optimizer = NaturalGradient(self.parameters.tensors, coverage=min(batch / count, 1))
+        self.quietening = min(count / _MANY_ROWS, 1) ** 0.5 * min(batch / min(count, _FULL_BATCH), 1)
         self.schedule = Schedule.within(self.updates, options.open_ended)
         self.schedule.height = 0.5 if self.clusters else 1.0  # a mixture has less left to learn
-
-        smoothed = visible.map(Tensor.double).matching(moments.mean.double(), prior=1 / (moments.rows + 1))
-        self.smoothing = (smoothed.mean(torch.zeros_like(smoothed.bias)) - moments.mean).to(visible.bias)
-        self.smoothing[visible.continuous_rows] = 0
-        self.weight_decay = (
-            min(4 / moments.rows, 0.5) if options.weight_decay is None else options.weight_decay
-        )
-        self.last_rate, self.due, self.remeasure, self.stale = 0.0, 0, 0, 0
+        self.weight_decay = min(4 / count, 0.5) if options.weight_decay is None else options.weight_decay
+        self.first_gain, self.last_rate, self.due, self.remeasure, self.stale = 0.0, 0.0, 0, 0, 0
         self.log_partition = Estimate.exactly(math.nan)
-        self.best: Tensors = {}
-        self.mixture = (
-            {name: x.clone() for name, x in self.parameters.state().items()} if self.clusters else {}
-        )
-        self.first_gain = 0.0
+
+    def _snapshot(self) -> Tensors:
+        return {name: x.clone() for name, x in self.parameters.state().items()}
 
     def machine(self) -> Machine:
         return self.parameters.machine()
@@ -149,7 +101,8 @@ class EquilibriumTrainer(RBMTrainer):
     def update(self, batch: Batch, done: int) -> None:
         if not done:
             self._survey(0)
-        for rows in batch[0].chunk(-(-len(batch[0]) // _ROWS_A_STEP)):
+        steps = -(-self.data.batches.size // _ROWS_A_STEP)  # the same on every rank
+        for rows in batch[0].tensor_split(min(steps, len(batch[0]))):
             self._step(rows, self.rate * self.quietening * self.schedule.factor(done), done)
         done += 1
         if done == self.schedule.end:
@@ -162,7 +115,7 @@ class EquilibriumTrainer(RBMTrainer):
     def _step(self, rows: Tensor, rate: float, done: int) -> None:
         parameters, coordinates, chains = self.parameters, self.parameters.coordinates(), self.sampler.chains
         machine = self.backend.accelerated(parameters.machine(coordinates))
-        data = self.positive.sample(machine, self._drawn(machine, rows))
+        data = self.reference.positive.sample(machine, self.reference.drawn(rows))
         v, h = map(torch.cat, zip(data, self.sampler.sample(machine, data.v)))
         jacobian = Jacobian(self.weights, parameters.row_gradients(machine, coordinates, v, h))
         if chains.regions:
@@ -199,28 +152,17 @@ class EquilibriumTrainer(RBMTrainer):
         weight = whiten("hidden", whiten("visible", weight.T).T)
         self.prior = {
             "weight": -self.weight_decay * weight,
-            "visible": whiten("visible", self.smoothing[None])[0],
+            "visible": whiten("visible", self.reference.smoothing[None])[0],
         }
         pull = rate * float(self.optimizer.gain.nan_to_num()) * self.weight_decay**0.5 / 4
         self.stale = done + int(_STALE / max(pull, _STALE / 10))
-
-    def _drawn(self, machine: Machine, rows: Tensor) -> Tensor:
-        """Bits drawn from any grey levels. Left as they are, those would tell the rows from the chains at a glance."""
-        if not self.grey:
-            return rows
-        return rows.where(
-            machine.visible.contains(rows) | rows.isnan(), (torch.rand_like(rows) < rows).to(rows)
-        )
-
-    def _complete_rows(self, machine: Machine, count: int) -> Tensor:
-        return self.positive.complete(machine, self._drawn(machine, self.rows[:count]))
 
     # A survey
 
     def _survey(self, done: int, last: bool = False, again: bool = False) -> None:
         machine, gain, swing, spread = self.machine(), -math.inf, 0.0, 0.0
         if all(x.isfinite().all() for x in machine.tensors().values()):
-            rows, independent = self._complete_rows(machine, _SURVEYED_ROWS), self.data.moments.independent
+            rows, independent = self.reference.rows(machine, _SURVEYED_ROWS), self.data.moments.independent
             survey = self.sampler.survey(machine, rows, done)
             self.log_partition, swing, spread = survey.log_partition, survey.distance, survey.draws.spread
             gain = float((independent.energy(rows) - machine.free_energy(rows)).double().mean())
@@ -239,7 +181,7 @@ class EquilibriumTrainer(RBMTrainer):
             ):  # the chains stay, to watch the mode that broke out
                 return self._go_back(self.best, done)
         if self.schedule.record(point, swing):
-            self.best = {name: x.clone() for name, x in self.parameters.state().items()}
+            self.best = self._snapshot()
         if again or self.remeasure <= done <= (self.schedule.start + 3 * self.schedule.end) / 4:
             self._measure_spectra(machine, rows, done)
         self.due, self.stale = done + interval, 0
@@ -292,13 +234,16 @@ class EquilibriumTrainer(RBMTrainer):
 
     def _balance(self, done: int) -> float:
         """Correct the visible bias against a thorough survey, and return the share of the mass that is misplaced."""
-        rows = self._complete_rows(self.machine(), len(self.rows))
+        rows = self.reference.rows(self.machine())
         for _ in range(3):  # a large correction leaves few effective draws, and needs a new survey
             machine = self.machine()
             survey = self.sampler.survey(machine, rows, done, thorough=True)
             if not (self.rate and "visible" in self.parameters.tensors):
                 break
-            mean, before = machine.visible.statistic(rows).mean(0) + self.smoothing, survey.draws.effective
+            mean, before = (
+                machine.visible.statistic(rows).mean(0) + self.reference.smoothing,
+                survey.draws.effective,
+            )
             field = correction(machine, survey.draws, mean, self.metric.visible.vectors[:, :_DIRECTIONS])
             field *= before > 2 * _DIRECTIONS
             self.ranks.average([field])
@@ -318,7 +263,7 @@ class EquilibriumTrainer(RBMTrainer):
     def write(self) -> None:
         super().write()
         if self.rate and self.sampler.landmarks is not None:
-            v = self.sampler.landmarks.to("cpu", self.model.visible.storage or self.rows.dtype)
+            v = self.sampler.landmarks.to("cpu", self.model.visible.storage or self.reported.dtype)
             self.model.landmarks = Landmarks(v, Landmarks.key_of(self.model.machine()))
 
     def report(self) -> dict[str, float]:
@@ -342,7 +287,7 @@ class EquilibriumTrainer(RBMTrainer):
         vars(self).update({name: numbers.pop(name) for name in _NUMBERS})
         curve = [Point(*point) for point in numbers.pop("curve")]
         self.schedule = Schedule(**numbers, curve=curve)
-        state = {name: x.to(self.rows.device) for name, x in state.items()}
+        state = {name: x.to(self.reported.device) for name, x in state.items()}
         self.parameters.restore(group("parameters", state))
         own, self.best = group("chains", state), group("best", state)
         self.optimizer.velocity = {name: state[f"velocity/{name}"] for name in self.optimizer.velocity}
