@@ -31,6 +31,7 @@ _RUNGS = 8
 _SEEDS = 512  # known states from which regions are found; more would find rarer ones
 _FEWEST_RUNS = 8  # in each region and direction
 _STRAYS = 0.2  # the largest share of a region's reverse runs that can be exceptions, rather than a sign of a poor path
+_LIGHT, _HEAPS = 3.0, 3  # nats below log Z at which a region is light, and how many such are weighed apart
 _FEW_MODES = 16  # if a blind search finds more, it has probably missed some too
 
 
@@ -126,6 +127,35 @@ def _own_masses(machine: Machine, v: Tensor, betas: Tensor) -> Tensor:
     return torch.stack([parts.sum(1).view(_FEWEST_RUNS, -1).median(0).values for parts in both]).mean(0)
 
 
+def _with_strays_apart(
+    machine: Machine, v: Tensor, labels: Tensor, estimates: Tensor, betas: Tensor
+) -> Tensor:
+    """The columns that `bracket` takes, from each forward run's estimate and each reverse run's, which began at `v`.
+
+    A reverse run that starts in a small mode of its own leaves it late, and gives far too high an estimate. So once
+    the large modes have their regions, runs that stand out are weighed apart. If most of a region's do, and forward
+    runs find next to nothing there, it is a heap of such modes, and a few of them stand for the rest.
+    """
+    estimates = torch.nn.functional.pad(estimates, (0, 1), value=-math.inf)
+    regions = [(labels == k).nonzero()[:, 0] for k in range(int(labels.max()) + 1)]
+    masses = torch.stack([estimates[own, 0].logsumexp(0) - math.log(len(own)) for own in regions])
+    highest = torch.stack([estimates[own, 1].max() for own in regions])
+    total = masses.logsumexp(0)
+    heaps = (
+        (masses < total - _LIGHT)
+        & (highest > total)
+        & (highest >= highest.topk(min(_HEAPS, len(regions)))[0][-1])
+    )
+    for own, heap in zip(regions, heaps) if len(regions) > 1 else ():
+        strays = own[stand_out(*estimates[own, :2].T)]
+        if 0 < len(strays) <= _STRAYS * len(own):
+            estimates[strays, 2] = _own_masses(machine, v[strays], betas)
+        elif heap:
+            few = own[estimates[own, 1].argsort(descending=True)[:_FEWEST_RUNS]]
+            estimates[own, 1] = _own_masses(machine, v[few], betas).repeat(len(own))[: len(own)]
+    return estimates
+
+
 def _both_ways(
     machine: Machine,
     regions: Regions,
@@ -147,18 +177,8 @@ def _both_ways(
     v = regions.pick(labels)
     reverse = _reverse(machine, Base(*(x[labels] for x in regions.bases(machine))), v, betas, advance)
 
-    # A reverse run that starts in a small mode of its own gives far too high an estimate, as it leaves that mode
-    # late. So once the large modes have their regions, the few runs that stand out are weighed apart.
-    estimates = torch.stack(
-        [draws.log_weights + counts.log()[labels], reverse.sum(1), torch.full_like(reverse[:, 0], -math.inf)],
-        1,
-    )
-    for k in range(len(regions)) if len(regions) > 1 else ():
-        own = (labels == k).nonzero()[:, 0]
-        strays = own[stand_out(*estimates[own, :2].T)]
-        if 0 < len(strays) <= _STRAYS * len(own):
-            estimates[strays, 2] = _own_masses(machine, v[strays], betas)
-
+    estimates = torch.stack([draws.log_weights + counts.log()[labels], reverse.sum(1)], 1)
+    estimates = _with_strays_apart(machine, v, labels, estimates, betas)
     estimates, terms, labels = (
         ranks.join(x).cpu() for x in (estimates, torch.stack([forward, reverse], 1), labels)
     )

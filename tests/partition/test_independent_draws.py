@@ -7,7 +7,8 @@ from planted import side_by_side, switches
 from scipy.special import expit, softmax
 
 from pyro_rbm import RBM, NotConvergedError, impute, log_partition, sample
-from pyro_rbm.partition import draws
+from pyro_rbm.partition import ais, draws
+from pyro_rbm.sampling.clusters import nearest
 from pyro_rbm.sampling.importance import systematic, weighted_draws
 from pyro_rbm.sampling.regions import Regions, find_regions
 
@@ -60,14 +61,8 @@ def test_regions_are_the_modes():
 def test_any_regions_give_an_unbiased_z():
     rbm = RBM.from_weights(0.7 * torch.randn(8, 5), torch.randn(8), torch.randn(5))
     machine, members = rbm.machine(), sample(rbm, 200)
-    arbitrary = Regions(members[:3].unique(dim=0), torch.arange(3), members, members, torch.eye(3))
-    arbitrary = Regions(
-        arbitrary.centres,
-        torch.arange(len(arbitrary.centres)),
-        members,
-        arbitrary.of(machine, members),
-        torch.eye(3),
-    )
+    centres = members.unique(dim=0)[::7][:3]
+    arbitrary = Regions(centres, torch.arange(3), members, nearest(members, centres), torch.eye(3))
     made = weighted_draws(machine, arbitrary, 20_000, 5)
     assert made.moves.trace() < 0.8 * len(made.v)
     assert abs(made.log_partition - log_partition(rbm).value) < 4 * made.error < 0.2
@@ -105,3 +100,13 @@ def test_impute_on_a_cold_model_is_right_or_refused(seed):
     except NotConvergedError:
         return
     assert abs(means - np.concatenate(right)).max() < 0.05
+
+
+def test_a_heap_of_light_modes_does_not_widen_the_interval():
+    rbm, truth = switches([-8.0] * 6)
+    machine = rbm.machine()
+    patterns = torch.nn.functional.pad(torch.eye(7)[:, 1:].repeat_interleave(40, 1), (0, 1))
+    labels = torch.tensor([0] + [1] * 6)
+    heaped = Regions(patterns, labels, patterns.repeat(8, 1), labels.repeat(8), torch.eye(2).long())
+    z = ais._both_ways(machine, heaped, 200, 32, None, lambda sweeps: None).estimate
+    assert z.lower <= truth <= z.upper < z.lower + 1
