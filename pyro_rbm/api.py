@@ -47,6 +47,7 @@ def gibbs(
 ) -> tuple[Tensor, Tensor]:
     """Run block Gibbs from each row of `v`. A sweep draws h given v, then v given h.
 
+    >>> import torch
     >>> v, h = gibbs(RBM(6, 4), torch.zeros(3, 6), sweeps=10)
     >>> v.shape, h.shape
     (torch.Size([3, 6]), torch.Size([3, 4]))
@@ -182,6 +183,7 @@ def log_partition(
 ) -> Estimate:
     r"""$\log Z = \log \sum_{v, h} \exp(-E(v, h) / T)$.
 
+    >>> import torch
     >>> print(log_partition(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0])))
     2.079442 (exact)
 
@@ -212,6 +214,7 @@ def log_likelihood(
     `log_partition`, and a DBN takes the `options` of `DBN.log_likelihood`. If an RBM's hidden layer is small
     enough to sum over, rows may have NaN, and score $\log p$ of their known units.
 
+    >>> import torch
     >>> print(log_likelihood(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0]), [[0, 1]]))
     -1.386294 (exact)
     """
@@ -231,6 +234,7 @@ def pseudo_log_likelihood(model: RBM | RBMDistribution, data: Any) -> float:
 
     It needs no log Z. It is blind to the relative weight of distant modes, so prefer `log_likelihood`.
 
+    >>> import torch
     >>> round(pseudo_log_likelihood(RBM.from_weights(torch.zeros(2, 1), [0, 0], [0]), [[0, 1]]), 4)
     -1.3863
     """
@@ -247,6 +251,7 @@ def fit(model: DBN, data: Any, **options: Any) -> list[History]: ...
 def fit(model: RBM | DBN, data: Any, **options: Any) -> History | list[History]:
     """Train a model in place by maximum likelihood. With no options, this is the best recipe that we know.
 
+    >>> import torch
     >>> from pyro_rbm import CD
     >>> history = fit(RBM(6, 4), torch.eye(6), method=CD(k=1), epochs=10)
     >>> history["epoch"][-1]

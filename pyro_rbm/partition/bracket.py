@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..sampling.importance import OUTSIDE
 from .estimate import Estimate
 
+_SCATTERED = 3.0  # the spread of log weights beyond which their standard error means nothing
 _ERRORS = 3.5  # standard errors on each side of the interval
 
 
@@ -55,6 +57,10 @@ def bracket(forward: Tensor, reverse: Tensor, apart: Tensor) -> Estimate:
     spread = min(_robust_spread(forward), _robust_spread(reverse))
     typical = float(reverse.clamp(min=ais - 3 * spread).mean()) + _ERRORS * spread / math.sqrt(count)
     outlier = float(reverse.max()) - _chance(count, spread)
+    # A few runs that outweigh the rest by far are only the best of many traps, and a better one is as far again.
+    scatter = _robust_spread(forward[forward > forward.max() + OUTSIDE / 2])
+    if scatter > _SCATTERED and forward.softmax(0).square().sum() * count > 4:
+        outlier = max(outlier, ais + 3 * scatter)
     rounding = 1e-6 * (1 + abs(ais))
     lower, upper = ais - _ERRORS * error - rounding, max(ais + _ERRORS * error, typical, outlier) + rounding
     value = _bennett(forward, reverse, ais - error, upper)

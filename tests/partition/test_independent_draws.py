@@ -86,7 +86,7 @@ def test_a_model_that_nothing_can_sample_is_refused(monkeypatch):
     assert sample(rbm, 3, sweeps=5).shape == (3, 121)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5])
 def test_impute_on_a_cold_model_is_right_or_refused(seed):
     random, hidden = np.random.default_rng(seed), (np.arange(32)[:, None] >> np.arange(5)) & 1
     pieces, right = [], []

@@ -167,7 +167,8 @@ class Sampler:
         state = {
             "v": chains.v,
             "log_weights": chains.log_weights,
-            "numbers": torch.tensor([self.sweeps, self.wary]),
+            "sweeps": torch.tensor(self.sweeps),
+            "wary": torch.tensor(self.wary),
         }
         if chains.regions and chains.shares is not None:
             state |= prefixed("regions", vars(chains.regions)) | {"shares": chains.shares}
@@ -178,7 +179,7 @@ class Sampler:
         self.chains = WeightedChains(
             state["v"], state["log_weights"], regions, machine.map(Tensor.clone), state.get("shares")
         )
-        self.sweeps, self.wary = state["numbers"].tolist()
+        self.sweeps, self.wary = int(state["sweeps"]), bool(state["wary"])
 
 
 def _exact_draws(machine: Machine, regions: Regions, count: int) -> WeightedDraws:
