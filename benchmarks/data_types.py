@@ -13,7 +13,7 @@ from scipy.io import loadmat
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer, SimpleImputer
 
-from pyro_rbm import RBM, CategoricalLayer, fit, fit_exact, impute, sample
+from pyro_rbm import RBM, CategoricalLayer, Redrawn, fit, fit_exact, impute, sample
 
 from .common import parser, table
 
@@ -96,7 +96,7 @@ def protein(folder: Path) -> None:
     symbols, codes = np.unique(letters, return_inverse=True)
     pyro.set_rng_seed(0)
     rbm = RBM(CategoricalLayer(letters.shape[1], len(symbols)), 100)
-    fit(rbm, codes, progress=False)
+    fit(rbm, codes, method=Redrawn(), progress=False)
     site = torch.arange(rbm.visible.width) // len(symbols)
 
     def connected(rows: object) -> torch.Tensor:

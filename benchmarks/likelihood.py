@@ -7,7 +7,18 @@ import numpy as np
 import pyro
 import torch
 
-from pyro_rbm import PCD, RBM, GaussianLayer, datasets, fit, log_likelihood, log_partition, plots, sample
+from pyro_rbm import (
+    PCD,
+    RBM,
+    GaussianLayer,
+    Redrawn,
+    datasets,
+    fit,
+    log_likelihood,
+    log_partition,
+    plots,
+    sample,
+)
 
 from .common import PICTURES, binarized_mnist, haplotypes, parser, published, table, timed
 
@@ -44,15 +55,15 @@ def small_mnist(folder: Path) -> Rows:
     train, test = mnist.train_images > 0.5, mnist.test_images > 0.5
     for name, flip in (("thresholded MNIST", False), ("the same, inverted", True)):
         yield [
-            f"default fit, 784×16, {name}",
+            f"Redrawn, 784×16, {name}",
             "-137",
-            log_likelihood(trained(784, 16, train ^ flip), test ^ flip),
+            log_likelihood(trained(784, 16, train ^ flip, method=Redrawn()), test ^ flip),
         ]
 
 
 def clustered(folder: Path) -> Rows:
     data = haplotypes(folder)
-    for method in (PCD(10), PCD(10, restart=0.002), None):
+    for method in (PCD(10), PCD(10, restart=0.002), Redrawn()):
         yield [
             f"805 SNPs, 20 hidden, `{method}`",
             "",
@@ -88,7 +99,7 @@ def faces(folder: Path) -> Rows:
     held_out = torch.arange(len(images)) // 50 % 5 == 4
     train, test = images[~held_out], images[held_out]
     diagonal = torch.distributions.Normal(train.mean(0), train.std(0)).log_prob(test).sum(1).mean()
-    rbm = trained(GaussianLayer(560), 24, train)
+    rbm = trained(GaussianLayer(560), 24, train, method=Redrawn())
     yield [
         "Frey faces, raw, 24 hidden",
         f"above a diagonal Gaussian's {diagonal:.1f}",
