@@ -25,6 +25,7 @@ from .estimate import Estimate
 
 _FIRST_SWEEPS = 250
 _SHORT_SWEEPS = 32  # which are enough in the regions of a simple mixture
+_SIMPLE = 2.5  # the spread of those runs' log weights up to which regions are likely to beat a single path
 _GROWTH = 4
 _PIECES = 16  # of the schedule, whose joints move from one round to the next
 _RUNGS = 8
@@ -48,7 +49,7 @@ class AIS:
         width: The width of the interval, in nats, that is tight enough.
         max_sweeps: The budget: the temperatures of the longest run. By default 256,000, and fewer in proportion
             for a model with more than 400,000 weights, but at least 4,000.
-        sweeps: If given, the estimate comes from runs of just this many temperatures.
+        sweeps: If given, make one round of just this many evenly spaced temperatures, along a single path.
     """
 
     chains: int = 100
@@ -68,8 +69,8 @@ class AIS:
 
     def is_enough(self, machine: Machine, last: "Annealing") -> bool:
         """Whether to make no further round."""
-        if last.sweeps >= self.budget(machine) or self.sweeps:
-            return last.sweeps >= self.budget(machine)
+        if last.sweeps >= self.budget(machine):
+            return True
         dear = _GROWTH * last.sweeps > affordable_sweeps(machine, 16 * self.chains)
         modest = dear and len(last.regions) > 1 and self == AIS()
         return last.estimate.width <= (1 if modest else self.width)
@@ -210,7 +211,8 @@ def explore(machine: Machine, data: Tensor | None, effort: AIS, progress: bool =
     """Bracket log Z of one unbatched machine. `data`, if given, holds some rows like the model's own.
 
     A single path from independent units is the cheapest, but it cannot pass between far-apart modes. So the first
-    round also anneals in each of the model's regions, and the better of the two ways carries on.
+    round also anneals in each of the model's regions, and the better of the two ways carries on. Regions that
+    are far from simple are tried again only if the single path stalls.
     """
     machine, ranks, device = machine.detach(), Ranks.current(), machine.weight.device
     ranks.agree(machine.map(Tensor.cpu).fingerprint() if ranks.size > 1 else None, "their model")
@@ -229,30 +231,33 @@ def explore(machine: Machine, data: Tensor | None, effort: AIS, progress: bool =
         given = [v for v in (machine.known_states(), data) if v is not None]
         known = torch.cat(given) if given else _tempered_starts(machine, min(runs, _SEEDS // 4))
         first = min(_FIRST_SWEEPS, budget)
-        best = run(Regions.whole(machine, known), first)
-        candidates = torch.cat(
-            [best.draws.v[:_SEEDS], dispersed(machine, 96), recombined(machine, known, 256)]
-        )
-        fine = ranks.broadcast(find_regions(machine, known[:_SEEDS], candidates).to("cpu"))
-        spare, coarse = None, fine.merged()
-        if len(fine) > 1 and (given or len(coarse) <= _FEW_MODES):
-            spare = run(fine, min(_SHORT_SWEEPS, budget))
-            if spare.estimate.width > 1:
-                longer = run(coarse, first) if len(coarse) > 1 else None
-                spare = longer if spare.estimate.width > 2 else _narrower(longer or spare, spare)
-        if spare and _is_better(spare.estimate, best.estimate):
-            best, spare = spare, None
+        best = run(Regions.whole(machine, known), effort.sweeps or first)
+        if effort.sweeps:
+            return best
+
+        candidates = [best.draws.v[:_SEEDS], dispersed(machine, 96), recombined(machine, known, 256)]
+        fine = ranks.broadcast(find_regions(machine, known[:_SEEDS], torch.cat(candidates)).to("cpu"))
+        coarse = fine.merged()
+        credible = bool(given) or len(coarse) <= _FEW_MODES
+        untried = credible and len(coarse) > 1
+        if credible and len(fine) > 1:
+            regional = run(fine, min(_SHORT_SWEEPS, budget))
+            if ranks.broadcast(regional.draws.spread) <= _SIMPLE:
+                if regional.estimate.width > 1 and untried:
+                    regional = _narrower(run(coarse, first), regional)
+                best = regional if _is_better(regional.estimate, best.estimate) else best
+                untried = untried and best is not regional
 
         last, stalls = best, 0
         while stalls < 2 and not effort.is_enough(machine, last):
             regions = last.regions.merged(0.7, last.draws.moves)
-            before, last = last, run(regions, effort.sweeps or min(last.sweeps * _GROWTH, budget), last)
+            before, last = last, run(regions, min(last.sweeps * _GROWTH, budget), last)
             stalls = stalls + 1 if last.estimate.width > 0.7 * before.estimate.width else 0
-            if stalls and spare and not effort.sweeps:
-                other, spare = run(spare.regions, last.sweeps, spare), None
+            if stalls and untried and last.estimate.width > 2:
+                other, untried = run(coarse, last.sweeps), False
                 last, stalls = (other, 0) if _is_better(other.estimate, last.estimate) else (last, stalls)
             best = _narrower(last, best)
-        return last if effort.sweeps else best
+        return best
 
 
 def _narrower(longer: Annealing, shorter: Annealing) -> Annealing:

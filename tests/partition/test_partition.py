@@ -16,7 +16,7 @@ from pyro_rbm import (
     sample,
     use_backend,
 )
-from pyro_rbm.partition import ais, bracket, enumeration, exact
+from pyro_rbm.partition import bracket, enumeration, exact
 
 PAIRINGS = [
     (v, h)
@@ -140,15 +140,13 @@ def narrow_heavy_mode():
 
 
 @pytest.mark.parametrize("regions", [False, True])
-def test_a_mode_that_one_path_misses_gets_a_region_or_shows_as_a_wide_interval(regions, monkeypatch):
-    if not regions:
-        monkeypatch.setattr(ais, "find_regions", lambda machine, known, _: ais.Regions.whole(machine, known))
+def test_a_mode_that_one_path_misses_gets_a_region_or_shows_as_a_wide_interval(regions):
     rbm, pattern = narrow_heavy_mode()
     truth, data = (
         log_partition(rbm).value,
         torch.cat([pattern[None].expand(10, -1), torch.rand(190, 60).round()]),
     )
-    z = log_partition(rbm, AIS(sweeps=200), data=data)
+    z = log_partition(rbm, AIS(max_sweeps=200) if regions else AIS(sweeps=200), data=data)
     assert z.width < 0.3 if regions else z.forward < truth - 10
     assert z.lower <= truth <= z.upper
 
