@@ -39,7 +39,7 @@ class TestUnknownNoise:
 
     def test_chains_from_anywhere_find_the_posterior(self):
         kernel = GibbsNUTS(self.model, max_tree_depth=3, target_accept_prob=0.9)
-        mcmc = VectorizedMCMC(kernel, 150, 60, num_chains=2, disable_progbar=True)
+        mcmc = VectorizedMCMC(kernel, 450, 60, num_chains=2, disable_progbar=True)
         mcmc.run()
         draws = mcmc.get_samples(group_by_chain=True)
         assert errors(self.statistics(draws["noise"].log(), draws["v"]), self.expected()) < 4
